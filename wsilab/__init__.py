@@ -1,0 +1,24 @@
+"""Cancer detection on whole-slide images. Each name loads its module on first use, so importing is instant."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Cohort": "slides.cohort",
+    "Slide": "slides.slide",
+    "WsilabError": "core.errors",
+    "index_patches": "patches.index",
+    "load_model": "models.saved",
+    "split_patients": "patches.splitting",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wsilab' has no attribute {name!r}")
+    return getattr(import_module(f"wsilab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
