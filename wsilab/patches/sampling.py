@@ -108,9 +108,15 @@ class Mix:
         return Arm(name=self.name, counts=counts, mixed_as_cancer=self.mixed_as_cancer, steps=steps)
 
 
-def largest_total(mixes: Sequence[Mix], cap: int) -> int:
-    """Return the largest total, up to `cap`, that every mix can fill."""
-    return min(cap, *(mix.limit()[0] for mix in mixes))
+def largest_total(mixes: Sequence[Mix], cap: int, least: int = 1) -> int:
+    """Return the largest total, up to `cap`, that every mix can fill. Refuse mixes that cannot fill `least`."""
+    (most, category), name = min((mix.limit(), mix.name) for mix in mixes)
+    if most < least:
+        raise WsilabError(
+            f"{name} runs out of '{category}' patches at a total of {most:,}, too few to train on. "
+            "A smaller `size`, `stride` or `downsample` gives more patches; or choose another ratio."
+        )
+    return min(cap, most)
 
 # %% ../../nbs/patches/sampling.ipynb #c11
 def draw(index: pd.DataFrame, arm: Arm, seed: int) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -75,6 +75,10 @@ class Cohort:
     def __repr__(self) -> str:
         kind, patients = "Generated cohort" if self.generated else "Cohort", len({slide.patient for slide in self})
         return f"{kind}: {len(self)} slides of {patients} patients; classes {', '.join(self.classes)}"
+
+    def only(self, names: Sequence[str]) -> "Cohort":
+        """Return the cohort of just these slides."""
+        return replace(self, slides={name: self[name] for name in names})
 
     @cached_property
     def mpp(self) -> float | None:
