@@ -50,6 +50,7 @@ class Cohort:
     """Labelled slides, in the table's order. `cohort[name]` gives one."""
 
     path: Path
+    table: Path
     classes: tuple[str, ...]
     slides: Mapping[str, LabelledSlide]
     generated: bool = False
@@ -157,5 +158,5 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
         except WsilabError as problem:
             problems.append(str(problem))
     named = {slide.name: slide for slide in slides}
-    cohort = Cohort(path=path.absolute(), classes=legend.classes, slides=named, generated=told.generated)
+    cohort = Cohort(path=path.absolute(), table=table, classes=legend.classes, slides=named, generated=told.generated)
     return cohort, [*problems, *_clashes(slides)]

@@ -143,7 +143,7 @@ class Mask:
         if values.dtype == np.uint8:
             table = np.full(256, UNKNOWN, np.uint8)
             table[self._values] = self._classes
-            return np.frombuffer(bytearray(values).translate(table), np.uint8).reshape(values.shape)
+            return np.frombuffer(bytearray(values).translate(bytes(table)), np.uint8).reshape(values.shape)
         return self._classes[np.searchsorted(self._values, values)]
 
     def amounts(self) -> dict[int, float]:

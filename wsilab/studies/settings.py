@@ -76,7 +76,7 @@ PRESETS = {
         distributions=("1:1:1", "7:1:1"),
     ),
     "standard": Preset({}, seeds=5),
-    "quick": Preset({"size": 64, "max_total": 3600, "width": 16, "epochs": 6}, seeds=3),
+    "quick": Preset({"size": 64, "max_total": 2400, "width": 16, "epochs": 5, "precision": "float32"}, seeds=3),
 }
 
 
