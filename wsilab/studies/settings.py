@@ -36,7 +36,7 @@ class Settings(BaseModel):
     network: Literal["compact", "paper"] = "compact"
     width: Annotated[int, Field(ge=1, le=256)] = 24
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 20
-    batch_size: Annotated[int, Field(ge=1, le=4096)] = 16
+    batch_size: Annotated[int, Field(ge=1, le=4096)] = 32
     learning_rate: Annotated[float, Field(gt=0)] = 3e-3
     schedule: bool = True
     turns: bool = True

@@ -84,9 +84,9 @@ def find(runs: pd.DataFrame, metric: str) -> Finding:
     if len(paired) < runs.loc[runs["distribution"].isin([best, rival]), "seed"].nunique():
         detail += f" Seeds without a {name} for both arms are left out."
     if lead["low"] > 0:
-        beaten = rival if len(means) == 2 else "the other mixes"
+        beaten = f"the {rival} mix" if len(means) == 2 else "the other mixes"
         return Finding(
-            f"Training on {best} detects cancer better than {beaten}, by {name}.",
+            f"On these slides, the {best} mix detects cancer better than {beaten}.",
             detail,
         )
     return Finding(f"No clear difference between {best} and {rival} in {name}.", detail)
