@@ -32,7 +32,7 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
     settings = resolve_settings({"preset": preset, "precision": "float32"})
     unet, network, region = unet_for(settings), network_for(settings, seed=1), settings.size // 2
     network.layers[-2 if preset == "paper" else -3].kernel.assign(
-        network.get_weights()[-2] / (1e4 if preset == "paper" else 1)
+        network.get_weights()[-2] / (200 if preset == "paper" else 1)
     )
     model = Model(
         network,

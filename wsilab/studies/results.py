@@ -97,6 +97,10 @@ class StudyResults(Results[Study]):
     unfinished: dict[str, str]
 
 
+def _place(run: Result) -> tuple[bool, int, str, int]:
+    return run.arm.name != "balanced", run.arm.counts["other"], run.arm.name, run.seed
+
+
 def load_study(folder: Path) -> StudyResults:
     """Read the runs in a study's folder."""
     if not (folder / STUDY_FILE).exists():
@@ -112,7 +116,7 @@ def load_study(folder: Path) -> StudyResults:
             unfinished[run.name] = error.read_text(encoding="utf-8") if error.exists() else "Not finished."
     if not finished:
         raise WsilabError(f"No run in {folder} has finished, so there is nothing to report yet.")
-    ordered = sorted(finished.items(), key=lambda run: (run[1].arm.counts["other"], run[1].arm.name, run[1].seed))
+    ordered = sorted(finished.items(), key=lambda run: _place(run[1]))
     rows = [(one.arm.name, one.seed, *(one.metrics[name] for name in METRICS), run) for run, one in ordered]
     arms = {one.arm.name: one.arm for _, one in ordered}
     return StudyResults(
