@@ -9,6 +9,7 @@ _HOMES = {
     "WsilabError": "core.errors",
     "index_patches": "patches.index",
     "load_model": "models.saved",
+    "read_annotations": "slides.annotations",
     "split_patients": "patches.splitting",
 }
 __all__ = sorted(_HOMES)
