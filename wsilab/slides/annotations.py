@@ -83,8 +83,8 @@ def cut(shapes: Sequence[BaseGeometry], cut_outs: Sequence[BaseGeometry]) -> lis
 
 # %% ../../nbs/slides/annotations.ipynb #c13
 def name_key(name: str) -> str:
-    """Return the form in which outline names are compared: without case or outer spaces."""
-    return name.strip().casefold()
+    """Return the form in which outline names are compared: without case, outer spaces or doubled ones."""
+    return " ".join(name.split()).casefold()
 
 
 @dataclass(frozen=True)

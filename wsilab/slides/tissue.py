@@ -54,7 +54,7 @@ def _mean(plane: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Average over 3 x 3 pixels in whole numbers, so that a pixel's result is the same in any window."""
     padded = np.pad(plane, 1, mode="edge").astype(np.uint16)
     rows = padded[:-2] + padded[1:-1] + padded[2:]
-    return np.asarray(rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:], np.float32) / 9
+    return np.asarray((rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / np.float32(9), np.float32)
 
 
 def _grow(mask: _Mask, radius: int) -> _Mask:
