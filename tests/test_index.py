@@ -88,7 +88,7 @@ def test_command_writes_the_table_and_names_empty_slides(tmp_path, suffix):
 
 def test_command_never_overwrites_the_cohorts_table(tmp_path):
     path = write_cohort(tmp_path, {"a": blobs(96, 96)})
-    assert "own table" in wsilab("index", path, "--out", tmp_path / "slides.csv").err
+    assert "own files" in wsilab("index", path, "--out", tmp_path / "slides.csv").err
     assert len(Cohort.load(path)) == 1
 
 

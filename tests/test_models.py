@@ -1,4 +1,7 @@
+import re
+
 import numpy as np
+import openslide
 import pytest
 import tifffile
 from making import blobs, damage_tile, noise, write_cohort, write_tiff
@@ -156,3 +159,27 @@ def test_files_that_are_no_model_of_ours(tmp_path):
     for name in ("plain.keras", "text.keras", "missing.keras"):
         with pytest.raises(WsilabError, match=name):
             load_model(tmp_path / name)
+
+
+def test_skipping_glass_changes_nothing_on_tissue(tmp_path):
+    mask = np.zeros((300, 2400), np.uint8)
+    mask[50:250, 100:300] = 2
+    slide = Cohort.load(write_cohort(tmp_path, {"a": mask}, mpp=4))["a"].slide
+    full, quick = (predict_slide(by_colour(), slide, tmp_path / str(skip), skip) for skip in (False, True))
+    assert len(quick) < len(full) / 3
+    assert quick[quick["decision"]].to_numpy().tolist() == full[full["decision"]].to_numpy().tolist() != []
+    assert tifffile.imread(tmp_path / "True/a.classes.tif")[0, -1] == UNKNOWN
+
+
+@pytest.mark.parametrize("name", ["aperio/CMU-1-Small-Region.svs", "dicom/highdicom/sm_image.dcm"])
+def test_no_scanner_metadata_reaches_an_output(data, tmp_path, name):
+    path = data / "formats/slides" / name
+    predict_slide(by_colour(Scale(mpp=2, downsample=4)), Slide(path), tmp_path)
+    written = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    private = [
+        value
+        for key, value in openslide.OpenSlide(path).properties.items()
+        if re.search("Patient|User|ScanScope|Date", key)
+    ]
+    assert len(private) >= 3
+    assert [value for value in private if len(value) > 5 and value.encode() in written] == []

@@ -22,12 +22,13 @@ from ..core.palette import colour_table
 from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
-from .tiling import Predicted, Tiling, predict_tiles
+from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
 from ..scoring.maps import CoarseMap
 from ..scoring.regions import score_regions
 from ..slides.cohort import Cohort
 from ..slides.legend import CANCER, UNKNOWN, ClassMap
 from ..slides.slide import Slide, slide_fingerprint
+from ..slides.tissue_map import TissueMap
 
 # %% ../../nbs/models/prediction.ipynb #c04
 _MAP_SIDE = 8192
@@ -85,13 +86,13 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
     return scores
 
 # %% ../../nbs/models/prediction.ipynb #c11
-def predict_slide(model: Model, slide: Slide, out: Path) -> pd.DataFrame:
+def predict_slide(model: Model, slide: Slide, out: Path, skip_glass: bool = False) -> pd.DataFrame:
     """Write `<slide>.classes.tif`, `<slide>.cancer.png` and `<slide>.regions.csv` in `out`, and return the regions."""
-    tiling, name = Tiling.of(model, slide), file_name(slide.name)
+    tiling, name = Tiling.of(model, slide, TILE_SIDE // 2 if skip_glass else TILE_SIDE), file_name(slide.name)
     tally = _Tally(tiling)
 
     def tiles() -> Iterator[ClassMap]:
-        for tile in predict_tiles(model, slide, tiling):
+        for tile in predict_tiles(model, slide, tiling, TissueMap(slide) if skip_glass else None):
             tally.add(tile, tile.called)
             yield tile.called
 

@@ -20,6 +20,7 @@ from .saved import Model
 from ..scoring.regions import Probabilities, most_probable
 from ..slides.legend import UNKNOWN, ClassMap
 from ..slides.slide import Slide
+from ..slides.tissue_map import TissueMap
 
 # %% ../../nbs/models/tiling.ipynb #c04
 TILE_SIDE = 1152
@@ -52,7 +53,7 @@ class Tiling:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Predicted:
-    """One tile. `called` is the most probable class, or `UNKNOWN` off the slide and where it is damaged."""
+    """One tile. `called` is the most probable class, or `UNKNOWN` off the slide, and where it is damaged or skipped."""
 
     column: int
     row: int
@@ -60,19 +61,24 @@ class Predicted:
     called: ClassMap
 
 
-def predict_tiles(model: Model, slide: Slide, tiling: Tiling) -> Iterator[Predicted]:
-    """Yield each tile in reading order, while the next is being read."""
+def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap | None = None) -> Iterator[Predicted]:
+    """Yield each tile in reading order, while the next is being read. With `tissue`, bare glass is not classified."""
     (width, height), margin, downsample = tiling.tile, tiling.margin, tiling.downsample
     centre, corners = np.s_[margin : margin + height, margin : margin + width], tiling.corners()
 
-    def read(corner: tuple[int, int]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    def read(corner: tuple[int, int]) -> tuple[NDArray[np.float32] | None, NDArray[np.bool_]]:
+        if tissue and not tissue.any_in(*(length * downsample for length in (*corner, width, height))):
+            return None, np.ones((height, width), bool)
         x, y = ((place - margin) * downsample for place in corner)
         pixels, damaged = slide.salvage(x, y, width + 2 * margin, height + 2 * margin, downsample)
         return pixels[None].astype(np.float32), damaged[centre]
 
     tiles = zip(corners, ahead(read, corners, depth=1), strict=True)
-    for (column, row), (pixels, damaged) in progress(tiles, f"Predicting {slide.name}", len(corners)):
-        probabilities = model.network.predict_on_batch(pixels)[0][centre]
+    for (column, row), (pixels, unseen) in progress(tiles, f"Predicting {slide.name}", len(corners)):
+        if pixels is None:
+            probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
+        else:
+            probabilities = model.network.predict_on_batch(pixels)[0][centre]
         called = most_probable(probabilities)
-        called[damaged] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
+        called[unseen] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
         yield Predicted(column=column, row=row, probabilities=probabilities, called=called)

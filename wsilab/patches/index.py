@@ -17,7 +17,8 @@ from ..core.progress import progress
 from .counting import Grid, Integers, count_patches
 from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
-from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, ClassMap
+from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES
+from ..slides.tissue_map import TISSUE_RULE
 
 # %% ../../nbs/patches/index.ipynb #c05
 CATEGORIES = (*STUDY_CLASSES, "mixed")
@@ -32,16 +33,16 @@ def categorise(counts: Integers) -> NDArray[np.int8]:
 
 # %% ../../nbs/patches/index.ipynb #c08
 def _counts(labelled: LabelledSlide, grid: Grid, downsample: float) -> tuple[Integers, Integers]:
-    key = digest(_COUNTING, labelled.fingerprints(), labelled.slide.mpp, grid.size, grid.stride, float(downsample))
+    key = digest(
+        _COUNTING, labelled.fingerprints(), labelled.slide.mpp, TISSUE_RULE, grid.size, grid.stride, float(downsample)
+    )
     cached = cache_path("counts", f"{key}.npz")
     if cached.exists():
         with np.load(cached) as saved:
             return saved["patches"], saved["whole"]
 
-    def read(column: int, row: int, width: int, height: int) -> ClassMap:
-        return labelled.classes(column * downsample, row * downsample, width, height, downsample)
-
-    patches, whole = count_patches(read, labelled.slide.size_at(downsample), grid, len(STUDY_CLASSES))
+    classes = labelled.at_scale(downsample)
+    patches, whole = count_patches(classes.read, classes.size, grid, len(STUDY_CLASSES))
     with writing(cached) as partial:
         np.savez_compressed(partial, patches=patches, whole=whole)
     return patches, whole

@@ -114,7 +114,7 @@ def largest_total(mixes: Sequence[Mix], cap: int, least: int = 1) -> int:
     if most < least:
         raise WsilabError(
             f"{name} runs out of '{category}' patches at a total of {most:,}, too few to train on. "
-            "A smaller `size`, `stride` or `downsample` gives more patches; or choose another ratio."
+            "Use a smaller `size`, `stride` or `downsample`, or choose the distributions (such as natural) and `total`."
         )
     return min(cap, most)
 

@@ -77,6 +77,12 @@ class Cohort:
         kind, patients = "Generated cohort" if self.generated else "Cohort", len({slide.patient for slide in self})
         return f"{kind}: {len(self)} slides of {patients} patients; classes {', '.join(self.classes)}"
 
+    def protect(self, path: Path) -> None:
+        """Refuse `path` as a place to write if it is one of the cohort's own files."""
+        own = [self.path, self.table, *(file for one in self for file in (one.path, one.labels_path) if file)]
+        if path.exists() and any(map(path.samefile, own)):
+            raise WsilabError(f"{path} is one of the cohort's own files. Choose another name.")
+
     def only(self, names: Sequence[str]) -> "Cohort":
         """Return the cohort of just these slides."""
         return replace(self, slides={name: self[name] for name in names})

@@ -29,6 +29,13 @@ def _keys(given: Any) -> list[str]:
     return keys
 
 
+def _rest(given: Any) -> dict[str, str]:
+    parts = dict.fromkeys(("tissue", "glass"), given) if isinstance(given, str) else given
+    if not isinstance(parts, dict) or set(parts) != {"tissue", "glass"}:
+        raise ValueError("Give `unknown`, a class, or `{tissue: normal, glass: other}`")
+    return {part: str(name).lower() for part, name in parts.items()}
+
+
 _Keys = Annotated[list[str], BeforeValidator(_keys)]
 
 
@@ -37,10 +44,12 @@ class Description(BaseModel):
 
     slides: PathText
     classes: Annotated[dict[str, _Keys], Field(min_length=1, max_length=250)]
+    cut_out: _Keys = []
     ignore: _Keys = []
-    unlabelled: str = "unknown"
+    unlabelled: Annotated[dict[str, str], BeforeValidator(_rest)] = _rest("unknown")
     unlabelled_values: _Keys = []
     mpp: Microns | None = None
+    qupath_cropped: bool = True
     generated: bool = False  # not real tissue; every report then says so
 
 
@@ -53,13 +62,22 @@ def read_description(path: Path) -> tuple[Description, Legend]:
     problems = ["`unknown` is no class. List what is unknown under `ignore`."] if "unknown" in classes else []
     lists = [(name, numbers[name], keys) for name, keys in told.classes.items()]
     lists += [("ignore", UNKNOWN, told.ignore), ("unlabelled_values", UNLABELLED, told.unlabelled_values)]
+    lists += [("cut_out", UNLABELLED, told.cut_out)]
     meanings, owners = dict[str, int](), dict[str, str]()
     for owner, number, keys in lists:
         for key in keys:
-            meanings[key] = number
+            if owner != "cut_out":
+                meanings[key] = number
             if owners.setdefault(key, owner) != owner:
                 problems.append(f"'{key}' is listed under both `{owners[key]}` and `{owner}`. Keep one.")
-    if (rest := told.unlabelled.lower()) not in numbers:
-        problems.append(f"`unlabelled`: {unknown_name('class', rest, numbers)}")
+    for name in sorted(set(told.unlabelled.values()) - set(numbers)):
+        problems.append(f"`unlabelled`: {unknown_name('class', name, numbers)}")
     refuse(path, problems)
-    return told, Legend(classes=classes, meanings=meanings, rest=numbers[rest])
+    return told, Legend(
+        classes=classes,
+        meanings=meanings,
+        cut_out=tuple(sorted(told.cut_out)),
+        tissue=numbers[told.unlabelled["tissue"]],
+        glass=numbers[told.unlabelled["glass"]],
+        qupath_cropped=told.qupath_cropped,
+    )

@@ -8,19 +8,41 @@ __all__ = ['LabelledSlide']
 # %% ../../nbs/slides/labelled.ipynb #c02
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from ..core.files import digest, fingerprint
-from .legend import UNKNOWN, UNLABELLED, ClassMap, Labels, Legend, Points
-from .masks import Mask
+from .label_files import open_labels
+from .legend import UNKNOWN, UNLABELLED, ClassMap, Labels, Legend, Points, renumbered
 from .raster import Raster
 from .slide import Slide, slide_fingerprint, slide_name
+from .tissue_map import GLASS, TISSUE, TissueMap
 
 # %% ../../nbs/slides/labelled.ipynb #c03
 _TILE = 512
+
+
+def _raster(
+    slide: Slide, labels: Labels | None, tissue_map: TissueMap | None, rest: tuple[int, int], downsample: float
+) -> Raster:
+    size, fillers = slide.size_at(downsample), np.full(256, UNKNOWN, np.uint8)
+    fillers[[GLASS, TISSUE]] = rest
+
+    def centres(number: int, length: int) -> Points:
+        return (np.arange(number * _TILE, min((number + 1) * _TILE, length)) + 0.5) * downsample
+
+    def make(along: int, down: int) -> ClassMap:
+        xs, ys = centres(along, size[0]), centres(down, size[1])
+        classes = labels.at(xs, ys) if labels else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
+        if (unlabelled := classes == UNLABELLED).any():
+            np.copyto(
+                classes, renumbered(tissue_map.at(xs, ys), fillers) if tissue_map else fillers[GLASS], where=unlabelled
+            )
+        return classes
+
+    return Raster(size=size, tile=(_TILE, _TILE), fill=np.array(UNKNOWN, np.uint8), make=make)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,7 +73,7 @@ class LabelledSlide:
     @cached_property
     def labels(self) -> Labels | None:
         """What the label file says, before the rest is filled in."""
-        return Mask(self.labels_path, self.slide.size, self.legend) if self.labels_path else None
+        return open_labels(self.labels_path, self.slide, self.legend, self.complete) if self.labels_path else None
 
     def fingerprints(self) -> tuple[str, str]:
         """Return one hash of the slide, and one of its labels with all that decides their meaning."""
@@ -60,31 +82,28 @@ class LabelledSlide:
 
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""
-        amounts, number = self.labels.amounts() if self.labels else {UNLABELLED: 1}, self.legend.classes.index(name)
-        return number in amounts or (UNLABELLED in amounts and self.complete and self.legend.rest == number)
+        number = self.legend.classes.index(name)
+        return number in self._numbers or (UNLABELLED in self._numbers and number in self._rest)
 
     def classes(self, x: float, y: float, width: int, height: int, downsample: float = 1) -> ClassMap:
         """Return the class numbers of the window that `Slide.read` gives. Past the edges they are `UNKNOWN`."""
-        return self._scaled(downsample).read(round(x / downsample), round(y / downsample), width, height)
+        return self.at_scale(downsample).read(round(x / downsample), round(y / downsample), width, height)
 
     @cached_property
-    def _scaled(self) -> Callable[[float], Raster]:
-        return lru_cache(maxsize=16)(self._raster)
+    def at_scale(self) -> Callable[[float], Raster]:
+        """A function from a downsample to the class numbers of the whole slide."""
+        glass, tissue = self._rest
+        tissue_map = TissueMap(self.slide) if glass != tissue and UNLABELLED in self._numbers else None
+        return lru_cache(maxsize=16)(partial(_raster, self.slide, self.labels, tissue_map, self._rest))
 
-    def _raster(self, downsample: float) -> Raster:
-        size, labels = self.slide.size_at(downsample), self.labels
+    @cached_property
+    def _numbers(self) -> set[int]:
+        return set(self.labels.amounts()) if self.labels else {UNLABELLED}
 
-        def centres(number: int, length: int) -> Points:
-            return (np.arange(number * _TILE, min((number + 1) * _TILE, length)) + 0.5) * downsample
-
-        def make(along: int, down: int) -> ClassMap:
-            return self._at(labels, centres(along, size[0]), centres(down, size[1]))
-
-        return Raster(size=size, tile=(_TILE, _TILE), fill=np.array(UNKNOWN, np.uint8), make=make)
-
-    def _at(self, labels: Labels | None, xs: Points, ys: Points) -> ClassMap:
-        classes = labels.at(xs, ys) if labels else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
-        if not self.complete and "normal" in self.legend.classes:
-            classes[classes == self.legend.classes.index("normal")] = UNKNOWN
-        classes[classes == UNLABELLED] = self.legend.rest if self.complete else UNKNOWN
-        return classes
+    @property
+    def _rest(self) -> tuple[int, int]:
+        """The classes of unlabelled glass and tissue. Glass is still glass on a slide that is only partly annotated."""
+        glass, tissue, classes = self.legend.glass, self.legend.tissue, self.legend.classes
+        if self.complete:
+            return glass, tissue
+        return (glass if glass != tissue or classes[glass:][:1] == ("other",) else UNKNOWN), UNKNOWN

@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['UNKNOWN', 'UNLABELLED', 'STUDY_CLASSES', 'OTHER', 'CANCER', 'NORMAL', 'ClassMap', 'Points', 'Labels', 'Legend',
-           'label_key']
+           'label_key', 'renumbered']
 
 # %% ../../nbs/slides/legend.ipynb #c02
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -39,11 +38,19 @@ class Legend:
 
     classes: tuple[str, ...]
     meanings: Mapping[str, int] = field(default_factory=dict)
-    rest: int = UNKNOWN  # the class of what is unlabelled
+    cut_out: tuple[str, ...] = ()  # outline names that make holes
+    tissue: int = UNKNOWN  # the class of unlabelled tissue
+    glass: int = UNKNOWN  # the class of unlabelled glass
+    qupath_cropped: bool = True  # QuPath's coordinates count from the corner of the scanned area
 
 
 def label_key(label: str | int | tuple[int, ...]) -> str:
     """Spell a mask value, a colour or an outline name in the one way that a legend holds it."""
     if isinstance(label, tuple):
         return f"#{bytes(label).hex()}"
-    return re.sub(r"\s+", " ", str(label)).strip().casefold()
+    return " ".join(str(label).split()).casefold()
+
+# %% ../../nbs/slides/legend.ipynb #c07
+def renumbered(values: NDArray[np.uint8], table: NDArray[np.uint8]) -> ClassMap:
+    """Return `table[values]` for a table of 256, several times faster than NumPy does."""
+    return np.frombuffer(bytearray(values.data).translate(bytes(table)), np.uint8).reshape(values.shape)

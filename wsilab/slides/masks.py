@@ -18,7 +18,7 @@ import numpy as np
 from ..core.errors import WsilabError, listed
 from ..core.files import cache_path, fingerprint, write_text
 from ..core.threads import ahead
-from .legend import UNKNOWN, ClassMap, Legend, Points, label_key
+from .legend import UNKNOWN, ClassMap, Legend, Points, label_key, renumbered
 from .pyramid import Factors, Size, level_factors
 from .raster import Pixels
 from .stored import open_stored
@@ -131,19 +131,11 @@ class Mask:
 
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return the class of the stored pixel under each point."""
-        raster = self._file.raster
-        columns, rows = (
-            np.clip((points / factor + 1e-9).astype(np.int64), 0, length - 1)
-            for points, factor, length in zip((xs, ys), self._factors, raster.size, strict=True)
-        )
-        if all((np.diff(places) == 1).all() for places in (columns, rows)):
-            values = raster.read(int(columns[0]), int(rows[0]), len(columns), len(rows))
-        else:
-            values = raster.pick(columns, rows)
+        values = self._file.raster.under(xs / self._factors[0], ys / self._factors[1])
         if values.dtype == np.uint8:
             table = np.full(256, UNKNOWN, np.uint8)
             table[self._values] = self._classes
-            return np.frombuffer(bytearray(values).translate(bytes(table)), np.uint8).reshape(values.shape)
+            return renumbered(values, table)
         return self._classes[np.searchsorted(self._values, values)]
 
     def amounts(self) -> dict[int, float]:

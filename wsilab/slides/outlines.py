@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError, listed
-from .annotations import Outlines, cut, lies_inside, name_key, unite
-from .legend import UNKNOWN, UNLABELLED
+from .annotations import Outlines, cut, lies_inside, unite
+from .legend import UNKNOWN, UNLABELLED, label_key
 
 # %% ../../nbs/slides/outlines.ipynb #c05
 _Floats = NDArray[np.float64]
@@ -110,16 +110,16 @@ QUPATH_IGNORE, QUPATH_REGION = "ignore*", "region*"
 
 def class_areas(outlines: Outlines, classes: Mapping[str, int], cut_out: Collection[str] = ()) -> Areas:
     """Give each shape the class number of its name (`UNKNOWN` to ignore it), less the shapes named in `cut_out`."""
-    holes = {name_key(name) for name in cut_out}
-    numbers = {name_key(name): number for name, number in classes.items()}
+    holes = {label_key(name) for name in cut_out}
+    numbers = {label_key(name): number for name, number in classes.items()}
     if QUPATH_IGNORE not in holes:
         numbers.setdefault(QUPATH_IGNORE, UNKNOWN)
-    if unmapped := [name for name in outlines.names if name_key(name) not in {*numbers, *holes, QUPATH_REGION}]:
+    if unmapped := [name for name in outlines.names if label_key(name) not in {*numbers, *holes, QUPATH_REGION}]:
         raise WsilabError(
             f"{outlines.path}: the cohort does not say what outlines named {listed(map(repr, unmapped))} are. "
             f"Add each under classes, cut_out or ignore. The file's names are {listed(map(repr, outlines.names))}."
         )
-    labelled = [shape for shape in outlines.shapes if name_key(shape.name) in numbers]
-    cut_outs = [shape.geometry for shape in outlines.shapes if name_key(shape.name) in holes]
+    labelled = [shape for shape in outlines.shapes if label_key(shape.name) in numbers]
+    cut_outs = [shape.geometry for shape in outlines.shapes if label_key(shape.name) in holes]
     shapes = cut([shape.geometry for shape in labelled], cut_outs)
-    return Areas(_disjoint(shapes, [numbers[name_key(shape.name)] for shape in labelled]))
+    return Areas(_disjoint(shapes, [numbers[label_key(shape.name)] for shape in labelled]))

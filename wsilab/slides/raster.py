@@ -112,8 +112,14 @@ class Raster:
         share(paste, missing)
         return window
 
-    def pick(self, columns: NDArray[np.int64], rows: NDArray[np.int64]) -> Pixels:
-        """Return the pixels where ascending `columns` and `rows` cross, all inside the image."""
+    def under(self, xs: NDArray[np.float64], ys: NDArray[np.float64]) -> Pixels:
+        """Return the pixel under each point where ascending `xs` and `ys` cross, or the nearest one at the edge."""
+        columns, rows = (
+            np.clip((points + 1e-9).astype(np.int64), 0, length - 1)
+            for points, length in zip((xs, ys), self.size, strict=True)
+        )
+        if all((np.diff(places) == 1).all() for places in (columns, rows)):
+            return self.read(int(columns[0]), int(rows[0]), len(columns), len(rows))
         picked = np.empty((len(rows), len(columns), *self.fill.shape), self.fill.dtype)
         across = _groups(columns, self.tile[0])
         for down, part_rows, tile_rows in _groups(rows, self.tile[1]):

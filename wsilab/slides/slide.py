@@ -123,9 +123,13 @@ class Slide:
                 for column in starts:
                     yield round(column * downsample), round(row * downsample), band[:, column - starts[0] :][:, :size]
 
+    def fitting(self, side: int) -> int:
+        """Return the smallest downsample, a power of two, at which the slide is at most `side` pixels long."""
+        return 1 << max(0, math.ceil(math.log2(max(self.size) / side)))
+
     def overview(self, side: int = 1024) -> tuple[Pixels, int]:
-        """Return the whole slide at most `side` pixels long, and its downsample, a power of two."""
-        downsample = 2 ** max(0, math.ceil(math.log2(max(self.size) / side)))
+        """Return the whole slide at most `side` pixels long, and its downsample."""
+        downsample = self.fitting(side)
         return self.salvage(0, 0, *self.size_at(downsample), downsample)[0], downsample
 
     def _raster(self, downsample: float) -> Raster:

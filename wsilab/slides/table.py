@@ -94,7 +94,9 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
             raise WsilabError(f"{path} has over {MAX_ROWS:,} rows.")
         rows = [[unquoted(cell.strip()) for cell in row] for row in cells.fillna("").to_numpy().tolist()]
         lowered = ([cell.lower() for cell in row] for row in rows)
-        top, header = next(((top, row) for top, row in enumerate(lowered, 1) if "slide" in row), (0, []))
+        top, header = next(
+            ((top, row) for top, row in enumerate(lowered, 1) if "slide" in row and set(row) - {"slide", ""}), (0, [])
+        )
         if not header:
             continue
         body = {number: row for number, row in enumerate(rows[top:], top + 1) if any(row)}

@@ -20,9 +20,10 @@ _Mask = NDArray[np.bool_]
 
 def glass_colour(overview: NDArray[np.uint8]) -> tuple[int, int, int]:
     """Return the RGB colour of empty glass, from an RGB thumbnail of the whole slide."""
-    red, green, blue = channels = np.moveaxis(overview, -1, 0).astype(np.int16)
+    smooth = np.rint(ndimage.uniform_filter(overview, (3, 3, 1), np.float32))  # Noise would skew the commonest shade.
+    red, green, blue = channels = np.moveaxis(smooth, -1, 0).astype(np.int16)
     low, high = channels.min(axis=0), channels.max(axis=0)
-    rough = ndimage.maximum_filter(green, 3) - ndimage.minimum_filter(green, 3)
+    rough = ndimage.maximum_filter(overview[..., 1], 3) - ndimage.minimum_filter(overview[..., 1], 3)
     enough = max(1, green.size // 200)
     has_white = (low >= 254).sum() >= enough
     pink = (red + blue) / 2 - green
@@ -39,7 +40,7 @@ def glass_colour(overview: NDArray[np.uint8]) -> tuple[int, int, int]:
     shade = np.flatnonzero(counts >= max(enough, counts.max() / 10))[-1]
     while counts[shade - 1] > counts[shade]:
         shade -= 1
-    r, g, b = np.median(overview[glass & (np.abs(green - shade) <= 3)], axis=0)
+    r, g, b = np.median(smooth[glass & (np.abs(green - shade) <= 3)], axis=0)
     return round(r), round(g), round(b)
 
 # %% ../../nbs/slides/tissue.ipynb #c10

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.errors import refuse
-from ..core.files import write_text
+from ..core.files import relative, write_text
 from ..scoring.metrics import measure
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
-from .folder import STUDY_FILE, Scored, SlideFacts, check_free, relative
+from .folder import STUDY_FILE, Scored, SlideFacts, check_free
 from .results import Results
 
 if TYPE_CHECKING:

@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['STUDY_FILE', 'RESULT_FILE', 'ERROR_FILE', 'STATE_FILE', 'SlideFacts', 'Scored', 'Study', 'Result', 'run_folder',
-           'relative', 'check_free']
+           'check_free']
 
 # %% ../../nbs/studies/folder.ipynb #c02
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,12 +80,6 @@ class Result(Record):
 def run_folder(out: Path, distribution: str, seed: int) -> Path:
     """Return a run's folder."""
     return out / "runs" / f"{distribution.replace(':', '-')}-seed-{seed}"
-
-
-def relative(path: Path, folder: Path) -> str:
-    """Spell `path` from `folder`, so that the two can move together. Across Windows drives it stays absolute."""
-    path, folder = path.parent.resolve() / path.name, folder.resolve()
-    return Path(os.path.relpath(path, folder) if path.anchor == folder.anchor else path).as_posix()
 
 # %% ../../nbs/studies/folder.ipynb #c07
 def check_free(out: Path, marker: str, outputs: Iterable[str]) -> None:

@@ -17,13 +17,14 @@ import pandas as pd
 from filelock import FileLock
 
 from ..core.errors import WsilabError, listed, refuse
+from ..core.files import relative
 from ..patches.index import CATEGORIES, class_pixels, index_patches
 from ..patches.sampling import Arm, Mix, largest_total
 from ..patches.splitting import split_patients
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.table import SPLITS
-from .folder import STUDY_FILE, SlideFacts, Study, check_free, relative
+from .folder import STUDY_FILE, SlideFacts, Study, check_free
 from .settings import DEFAULT_MPP, Settings
 
 # %% ../../nbs/studies/plan.ipynb #c05
@@ -35,12 +36,9 @@ def _splits(cohort: Cohort, pixels: pd.DataFrame, settings: Settings) -> dict[st
     counts = counts.assign(patients=1, with_cancer=counts["cancer_pixels"] > 0)
     sets = pd.Series({labelled.patient: labelled.split for labelled in cohort})
     given = set(sets) - {""}
-    if given and (lacking := {"train", "test"} - given):
-        raise WsilabError(
-            f"{cohort.path} marks no slide as {' or '.join(sorted(lacking))}. "
-            "Mark some, or remove the `split` column to have the patients split for you."
-        )
-    wanted = [] if given else ["test"]
+    if given and "train" not in given:
+        raise WsilabError(f"{cohort.path} marks no slide as `train`. Mark some, or remove the `split` column.")
+    wanted = [] if "test" in given else ["test"]
     wanted += ["validation"] if settings.validation == "patients" and "validation" not in given else []
     sets = sets.replace("", "train")
     for name in wanted:
