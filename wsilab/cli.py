@@ -6,6 +6,7 @@
 __all__ = ['app', 'demo', 'init', 'check', 'index', 'study', 'report', 'predict', 'evaluate', 'main']
 
 # %% ../nbs/cli.ipynb #c02
+import io
 import shlex
 import sys
 import warnings
@@ -213,6 +214,8 @@ def evaluate(model: Path, cohort: Path, out: Path) -> None:
 # %% ../nbs/cli.ipynb #c07
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the `wsilab` command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log may have no room for µ
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:
