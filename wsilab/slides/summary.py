@@ -68,7 +68,9 @@ def _damaged(slide: Slide, deep: bool) -> bool:
 def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator[str]:
     """Yield what a user should know of a cohort that has no problems. If `deep`, decode all of each slide."""
     scales = sorted(one.slide.mpp for one in cohort if one.slide.mpp)
-    if scales:
+    if scales and scales[0] == scales[-1]:
+        yield f"All slides have {scales[0]:.3g} µm/px."
+    elif scales:
         yield f"Slides have {scales[0]:.3g} to {scales[-1]:.3g} µm/px; the median is {cohort.mpp:.3g}."
     else:
         yield "No slide states its µm/px, so all are taken to be at one scale. If you know it, give `mpp`."
