@@ -4,7 +4,7 @@ from pathlib import Path
 from wsilab.slides.demo import demo_cohort
 from wsilab.slides.description import Description
 from wsilab.slides.table import Row
-from wsilab.studies.settings import PRESETS, Settings, resolve_settings
+from wsilab.studies.settings import Settings, study_settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -22,11 +22,11 @@ def test_the_table_of_settings_shows_the_presets():
     rows = rows_of("studies.md")
     assert set(Settings.model_fields) - set(rows) == {"preset"}
     for column, preset in enumerate(["standard", "quick", "paper"], 1):
-        settings = resolve_settings({"preset": preset})
+        settings = study_settings({"preset": preset})
         for name, value in settings.model_dump(exclude={"preset", "stride"}, exclude_none=True).items():
             shown = rows[name][column].replace(",", "")
             assert shown == str(value).lower() or float(shown) == value, (preset, name)
-    assert len(PRESETS) == 3
+    assert len(Settings.PRESETS) == 3
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from wsilab.patches.sampling import Arm
 from wsilab.slides.cohort import Scale
 from wsilab.slides.legend import STUDY_CLASSES, UNKNOWN
 from wsilab.studies.run import network_for, recipe_for, unet_for
-from wsilab.studies.settings import PRESETS, resolve_settings
+from wsilab.studies.settings import Settings, study_settings
 
 LEVEL_0 = Scale(mpp=None, downsample=1)
 
@@ -30,9 +30,9 @@ def by_colour(scale=LEVEL_0):
     return Model(network, Card(classes=STUDY_CLASSES, scale=scale, size=32, reach=0, multiple=1))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", Settings.PRESETS)
 def test_large_tiles_equal_single_patches(tmp_path, preset):
-    settings = resolve_settings({"preset": preset, "precision": "float32"})
+    settings = study_settings({"preset": preset, "precision": "float32"})
     unet, network, region = unet_for(settings), network_for(settings, seed=1), settings.size // 2
     network.layers[-2 if preset == "paper" else -3].kernel.assign(
         network.get_weights()[-2] / (200 if preset == "paper" else 1)
@@ -58,7 +58,7 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
 
 
 def test_the_papers_network_takes_steps(tmp_path):
-    settings = resolve_settings({"preset": "paper"})
+    settings = study_settings({"preset": "paper"})
     network = network_for(settings, seed=1)
     kernels = np.concatenate([weights.ravel() for weights in network.get_weights() if weights.ndim == 4])
     assert round(network.count_params() / 1e6, 1) == 31.0
@@ -73,7 +73,7 @@ def test_the_papers_network_takes_steps(tmp_path):
 
 
 def test_initial_weights_follow_the_seed_alone():
-    settings = resolve_settings({"preset": "quick"})
+    settings = study_settings({"preset": "quick"})
     one, again, two = (
         np.concatenate([w.ravel() for w in network_for(settings, seed).get_weights()]) for seed in (1, 1, 2)
     )

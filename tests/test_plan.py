@@ -11,7 +11,7 @@ from wsilab.patches.index import CATEGORIES
 from wsilab.patches.sampling import Mix, draw, largest_total
 from wsilab.studies.parameters import read_study_request
 from wsilab.studies.plan import join_study, plan_study
-from wsilab.studies.settings import resolve_settings
+from wsilab.studies.settings import study_settings
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def cohort(tmp_path):
 
 
 def plan(cohort, out, how=plan_study, **changes):
-    return how(Cohort.load(cohort), resolve_settings({**TINY, **changes}), ["balanced", "natural"], out)
+    return how(Cohort.load(cohort), study_settings({**TINY, **changes}), ["balanced", "natural"], out)
 
 
 @given(

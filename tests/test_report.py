@@ -13,7 +13,7 @@ from wsilab.scoring.maps import CoarseMap
 from wsilab.studies.folder import run_folder
 from wsilab.studies.plan import join_study
 from wsilab.studies.run import finish_run
-from wsilab.studies.settings import resolve_settings
+from wsilab.studies.settings import study_settings
 
 ODD = "=a&b $x^$"
 
@@ -25,7 +25,7 @@ def made_up_study(folder, false_positives):
     masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {ODD: small.copy(), "small": small, "free": small * 0}
     masks[ODD][:16] = 2
     cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["test"] * 3, mpp=2))
-    plan = join_study(cohort, resolve_settings({**TINY, "metric": "precision"}), list(false_positives), folder / "out")
+    plan = join_study(cohort, study_settings({**TINY, "metric": "precision"}), list(false_positives), folder / "out")
     for arm, counts in false_positives.items():
         for seed, count in enumerate(counts, 1):
             run, rows = run_folder(folder / "out", arm, seed), []

@@ -42,7 +42,7 @@ def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Read `name: value` pairs. Values are text, lists or more pairs; names are lower-cased; empty values are None."""
+    """Read `name: value` pairs. Values are text, lists, pairs or, if empty, None. Top-level names are lower-cased."""
     values = 0
 
     def plain(node: yaml.Node) -> Any:
@@ -53,11 +53,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
             return None if not node.style and node.value in ("", "~", "null") else node.value.strip()
         if isinstance(node, yaml.SequenceNode):
             return [plain(item) for item in node.value]
-        pairs: dict[str, Any] = {}
+        pairs, seen = dict[str, Any](), set[str]()
         for key, value in node.value:
-            if (name := str(plain(key)).lower()) in pairs:
+            if (name := str(plain(key))).lower() in seen:
                 raise WsilabError(f"{path}, line {key.start_mark.line + 1}: '{name}' is given twice. Keep one.")
-            pairs[name] = plain(value)
+            seen.add(name.lower())
+            pairs[name.lower() if node is root else name] = plain(value)
         return pairs
 
     try:

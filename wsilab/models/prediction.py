@@ -58,7 +58,7 @@ class _Tally:
 
 # %% ../../nbs/models/prediction.ipynb #c06
 def refuse_seen(model: Model, cohort: Cohort, names: list[str]) -> None:
-    """Refuse the named slides if the model was trained or validated on any of them."""
+    """Refuse the named slides if the model was trained on any of them."""
     if seen := [name for name in names if slide_fingerprint(cohort[name].path) in model.card.trained_on]:
         raise WsilabError(
             f"The model learnt from {listed(seen)}, so a score there would flatter it. "
@@ -68,7 +68,7 @@ def refuse_seen(model: Model, cohort: Cohort, names: list[str]) -> None:
 
 def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> pd.DataFrame:
     """Score the slides named in `splits` (name -> split). Write `scores.parquet` and `maps/`, and return the scores."""
-    refuse_seen(model, cohort, [name for name, split in splits.items() if split != "validation"])
+    refuse_seen(model, cohort, list(splits))
     tables = []
     for name, split in progress(splits.items(), "Scoring slides", len(splits)):
         labelled = cohort[name]

@@ -9,6 +9,7 @@ __all__ = ['Card', 'Model', 'load_model']
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from zipfile import BadZipFile, ZipFile
 
 from pydantic import PositiveInt
@@ -28,10 +29,13 @@ class Card(Record):
 
     classes: tuple[str, ...]
     scale: Scale
-    size: PositiveInt  # of a training patch; a region is half as wide
-    reach: int
-    multiple: PositiveInt  # tiles must start and end on multiples of this
-    trained_on: tuple[str, ...] = ()  # fingerprints of the training and validation slides, without their names
+    size: PositiveInt  # of a training patch; a U-Net's region is half as wide
+    answers: Literal["pixels", "patches"] = "pixels"  # whether it gives one answer for each pixel, or for each patch
+    reach: int = 0
+    multiple: PositiveInt = 1  # tiles must start and end on multiples of this
+    glass: str | None = None  # a classifier's class for empty glass
+    trained_on: tuple[str, ...] = ()  # fingerprints of slides or patch files, without their names
+    validated_on: tuple[str, ...] = ()
     generated: bool = False  # trained on generated slides
 
 

@@ -9,7 +9,7 @@ __all__ = ['Loss', 'cross_entropy', 'Recipe', 'validation_loss', 'train']
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -30,11 +30,16 @@ from ..slides.legend import UNKNOWN
 Loss = Callable[[Any, Any], Any]  # (class numbers, probabilities) -> the mean loss of the known targets
 
 
-def cross_entropy(targets: Any, probabilities: Any) -> Any:
-    """Return the mean categorical cross-entropy of the known targets. Unknown ones add no loss and no gradient."""
+def cross_entropy(targets: Any, probabilities: Any, weights: Sequence[float] | float = 1.0) -> Any:
+    """Return the mean categorical cross-entropy of the known targets, with `weights` by class.
+
+    Unknown targets add no loss and no gradient.
+    """
     ops = keras.ops
-    chosen = ops.cast(ops.expand_dims(ops.cast(targets, "int32"), -1) == ops.arange(probabilities.shape[-1]), "float32")
-    return -ops.sum(chosen * ops.log(probabilities + 1e-30)) / ops.maximum(ops.sum(chosen), 1)
+    numbers = ops.reshape(ops.cast(targets, "int32"), (*ops.shape(probabilities)[:-1], 1))
+    chosen = ops.cast(numbers == ops.arange(probabilities.shape[-1]), "float32")
+    paid = chosen * ops.log(probabilities + 1e-30) * ops.convert_to_tensor(weights, "float32")
+    return -ops.sum(paid) / ops.maximum(ops.sum(chosen), 1)
 
 # %% ../../nbs/models/training.ipynb #c06
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +65,12 @@ class Recipe:
         return keras.optimizers.Adam(rate)
 
 
-def validation_loss(network: Network, examples: Examples, batch_size: int) -> float:
-    """Return a compiled network's mean loss over all known targets, or NaN if there are none."""
+def validation_loss(network: Network, examples: Examples, batch_size: int, loss: Loss = cross_entropy) -> float:
+    """Return the mean loss over all known targets, or NaN if there are none."""
     total, known = 0.0, 0
     for pixels, targets in ordered_batches(examples, batch_size):
-        network.reset_metrics()
         count = int(np.count_nonzero(targets != UNKNOWN))
-        total, known = total + float(network.test_on_batch(pixels, targets)) * count, known + count
+        total, known = total + float(loss(targets, network.predict_on_batch(pixels))) * count, known + count
     return ratio(total, known)
 
 # %% ../../nbs/models/training.ipynb #c08
@@ -95,16 +99,18 @@ def train(
     *,
     seed: int,
     loss: Loss = cross_entropy,
+    held_out_loss: Loss = cross_entropy,
     state: Path | None = None,
 ) -> pd.DataFrame:
     """Train `network` in place, printing a line for each epoch, and return a row for each.
 
+    `loss` is what it learns from, and `held_out_loss` what is measured on `validation`.
     With a `state` file, training is saved there after each epoch and carries on from what is there.
     """
     per_epoch = examples.count // recipe.batch_size
     if not per_epoch:
         raise WsilabError(f"{examples.count} patches do not fill one batch of {recipe.batch_size}.")
-    network.compile(recipe.optimiser(), loss, auto_scale_loss=False)
+    network.compile(recipe.optimiser(), lambda targets, output: loss(targets, output), auto_scale_loss=False)
     network.optimizer.build(network.trainable_variables)
     best, history = _restore(state, network) if state and state.exists() else ([], [])
     epochs = math.ceil(recipe.steps / per_epoch)
@@ -117,7 +123,7 @@ def train(
             network.reset_metrics()
             if not math.isfinite(total := total + float(network.train_on_batch(*batch))):
                 raise WsilabError(f"The loss became NaN in epoch {epoch + 1}. Lower `learning_rate`.")
-        held_out = validation_loss(network, validation, recipe.batch_size)
+        held_out = validation_loss(network, validation, recipe.batch_size, held_out_loss)
         if recipe.keep_best and held_out < np.nanmin([math.inf, *(row["validation_loss"] for row in history)]):
             best = network.get_weights()
         seconds = time.perf_counter() - started

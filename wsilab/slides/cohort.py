@@ -19,7 +19,7 @@ from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.typed import validated
 from .description import read_description
 from .labelled import LabelledSlide
-from .legend import STUDY_CLASSES, Legend
+from .legend import STUDY_CLASSES, UNKNOWN, Legend, glass_class
 from .slide import Slide, slide_fingerprint, slide_name
 from .table import Row, read_table
 
@@ -54,6 +54,7 @@ class Cohort:
     classes: tuple[str, ...]
     slides: Mapping[str, LabelledSlide]
     generated: bool = False
+    glass: str | None = None  # the class that stands for empty glass
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Cohort":
@@ -86,6 +87,10 @@ class Cohort:
     def only(self, names: Sequence[str]) -> "Cohort":
         """Return the cohort of just these slides."""
         return replace(self, slides={name: self[name] for name in names})
+
+    def tested(self) -> "Cohort":
+        """Return the test slides, or all if none is marked so."""
+        return self.only([one.name for one in self if one.split == "test"] or list(self.slides))
 
     @cached_property
     def mpp(self) -> float | None:
@@ -163,6 +168,9 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
             slides.append(_labelled(table, number, cells, needed, legend, told.mpp))
         except WsilabError as problem:
             problems.append(str(problem))
+    glass = glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass]
     named = {slide.name: slide for slide in slides}
-    cohort = Cohort(path=path.absolute(), table=table, classes=legend.classes, slides=named, generated=told.generated)
+    cohort = Cohort(
+        path=path.absolute(), table=table, classes=legend.classes, slides=named, generated=told.generated, glass=glass
+    )
     return cohort, [*problems, *_clashes(slides)]

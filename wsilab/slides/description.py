@@ -31,9 +31,9 @@ def _keys(given: Any) -> list[str]:
 
 def _rest(given: Any) -> dict[str, str]:
     parts = dict.fromkeys(("tissue", "glass"), given) if isinstance(given, str) else given
-    if not isinstance(parts, dict) or set(parts) != {"tissue", "glass"}:
+    if not isinstance(parts, dict) or set(map(str.lower, parts)) != {"tissue", "glass"}:
         raise ValueError("Give `unknown`, a class, or `{tissue: normal, glass: other}`")
-    return {part: str(name).lower() for part, name in parts.items()}
+    return {part.lower(): str(name).lower() for part, name in parts.items()}
 
 
 _Keys = Annotated[list[str], BeforeValidator(_keys)]
@@ -57,10 +57,11 @@ def read_description(path: Path) -> tuple[Description, Legend]:
     """Read `cohort.yaml`. A study's three classes come out in one fixed order, others in the file's."""
     given = {name: value for name, value in read_yaml(path).items() if value is not None}
     told = validated(Description, given, path, "key")
-    classes = STUDY_CLASSES if set(told.classes) == set(STUDY_CLASSES) else tuple(told.classes)
-    numbers = {**{name: number for number, name in enumerate(classes)}, "unknown": UNKNOWN}
+    spelt = tuple(name.lower() if name.lower() in (*STUDY_CLASSES, "unknown") else name for name in told.classes)
+    classes = STUDY_CLASSES if set(spelt) == set(STUDY_CLASSES) else spelt
+    numbers = {**{name.lower(): number for number, name in enumerate(classes)}, "unknown": UNKNOWN}
     problems = ["`unknown` is no class. List what is unknown under `ignore`."] if "unknown" in classes else []
-    lists = [(name, numbers[name], keys) for name, keys in told.classes.items()]
+    lists = [(name, numbers[name.lower()], keys) for name, keys in told.classes.items()]
     lists += [("ignore", UNKNOWN, told.ignore), ("unlabelled_values", UNLABELLED, told.unlabelled_values)]
     lists += [("cut_out", UNLABELLED, told.cut_out)]
     meanings, owners = dict[str, int](), dict[str, str]()

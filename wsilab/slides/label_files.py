@@ -33,12 +33,13 @@ class OutlineLabels:
                 f"{slide.size[0]:,} x {slide.size[1]:,} px. Were they drawn on another slide, or at another scale?"
             )
         named = {name: number for name, number in legend.meanings.items() if number != UNLABELLED}
-        self._areas = class_areas(outlines, named, legend.cut_out)
-        self.at = self._areas.at
+        areas = class_areas(outlines, named, legend.cut_out)
+        self.at = areas.at
+        self.geometry = {number: shape.intersection(self._frame) for number, shape in areas.geometry.items()}
 
     def amounts(self) -> dict[int, float]:
         """Return the area of each class number on the slide, in level-0 pixels."""
-        areas = {number: shape.intersection(self._frame).area for number, shape in self._areas.geometry.items()}
+        areas = {number: shape.area for number, shape in self.geometry.items()}
         areas[UNLABELLED] = max(0, self._frame.area - sum(areas.values()))
         return {number: area for number, area in areas.items() if area}
 

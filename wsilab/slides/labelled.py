@@ -83,7 +83,7 @@ class LabelledSlide:
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""
         number = self.legend.classes.index(name)
-        return number in self._numbers or (UNLABELLED in self._numbers and number in self._rest)
+        return number in self._numbers or (UNLABELLED in self._numbers and number in self.rest)
 
     def classes(self, x: float, y: float, width: int, height: int, downsample: float = 1) -> ClassMap:
         """Return the class numbers of the window that `Slide.read` gives. Past the edges they are `UNKNOWN`."""
@@ -92,16 +92,16 @@ class LabelledSlide:
     @cached_property
     def at_scale(self) -> Callable[[float], Raster]:
         """A function from a downsample to the class numbers of the whole slide."""
-        glass, tissue = self._rest
+        glass, tissue = self.rest
         tissue_map = TissueMap(self.slide) if glass != tissue and UNLABELLED in self._numbers else None
-        return lru_cache(maxsize=16)(partial(_raster, self.slide, self.labels, tissue_map, self._rest))
+        return lru_cache(maxsize=16)(partial(_raster, self.slide, self.labels, tissue_map, self.rest))
 
     @cached_property
     def _numbers(self) -> set[int]:
         return set(self.labels.amounts()) if self.labels else {UNLABELLED}
 
     @property
-    def _rest(self) -> tuple[int, int]:
+    def rest(self) -> tuple[int, int]:
         """The classes of unlabelled glass and tissue. Glass is still glass on a slide that is only partly annotated."""
         glass, tissue, classes = self.legend.glass, self.legend.tissue, self.legend.classes
         if self.complete:

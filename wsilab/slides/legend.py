@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['UNKNOWN', 'UNLABELLED', 'STUDY_CLASSES', 'OTHER', 'CANCER', 'NORMAL', 'ClassMap', 'Points', 'Labels', 'Legend',
-           'label_key', 'renumbered']
+           'label_key', 'renumbered', 'glass_class']
 
 # %% ../../nbs/slides/legend.ipynb #c02
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -54,3 +54,8 @@ def label_key(label: str | int | tuple[int, ...]) -> str:
 def renumbered(values: NDArray[np.uint8], table: NDArray[np.uint8]) -> ClassMap:
     """Return `table[values]` for a table of 256, several times faster than NumPy does."""
     return np.frombuffer(bytearray(values.data).translate(bytes(table)), np.uint8).reshape(values.shape)
+
+# %% ../../nbs/slides/legend.ipynb #c10
+def glass_class(classes: Sequence[str]) -> str | None:
+    """Return the class whose name says that it holds the glass, if any."""
+    return next((name for name in classes if name.casefold() in ("glass", "background", "other")), None)

@@ -6,19 +6,17 @@
 __all__ = ['EVALUATION_FILE', 'Evaluation', 'evaluate', 'load_evaluation']
 
 # %% ../../nbs/studies/evaluation.ipynb #c02
-import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..core.errors import refuse
-from ..core.files import relative, write_text
+from ..core.errors import WsilabError, refuse
+from ..core.files import relative, write_json
 from ..scoring.metrics import measure
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
-from .folder import STUDY_FILE, Scored, SlideFacts, check_free
+from .folder import Scored, SlideFacts, check_free
 from .results import Results
 
 if TYPE_CHECKING:
@@ -33,6 +31,7 @@ class Evaluation(Scored):
 
     scale: Scale
     region: int
+    validated: bool  # whether some of the slides chose the model's epoch
     metrics: dict[str, float]
 
 
@@ -40,9 +39,9 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
     """Score the test slides, or all slides if none is marked so. Write the scores and `metrics.json` in `out`."""
     from wsilab.models.prediction import refuse_seen, score_slides  # here, so that a report loads no TensorFlow
 
-    check_free(out, EVALUATION_FILE, [STUDY_FILE, "report.html", "metrics.json", "scores.parquet", "maps", "figures"])
+    check_free(out, EVALUATION_FILE)
     cohort.require_study_classes()
-    tested = cohort.only([one.name for one in cohort if one.split == "test"] or list(cohort.slides))
+    tested = cohort.tested()
     refuse_seen(model, tested, list(tested.slides))
     refuse(cohort.path, check_slides(tested))
     for labelled in tested:
@@ -54,6 +53,7 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         splits=dict.fromkeys(tested.slides, "test"),
         scale=model.card.scale,
         region=model.card.size // 2,
+        validated=any(labelled.fingerprints()[0] in model.card.validated_on for labelled in tested),
         metrics={},
     )
     started.save(out / EVALUATION_FILE)
@@ -61,13 +61,14 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         (out / name).unlink(missing_ok=True)
     metrics = measure(score_slides(model, tested, started.splits, out))
     started.model_copy(update={"metrics": metrics}).save(out / EVALUATION_FILE)
-    defined = {name: None if math.isnan(value) else value for name, value in metrics.items()}
-    write_text(out / "metrics.json", json.dumps(defined, indent=1))
+    write_json(out / "metrics.json", metrics)
     return metrics
 
 
 def load_evaluation(folder: Path) -> Results[Evaluation]:
     """Read an evaluation as the results of one run."""
     facts = Evaluation.load(folder / EVALUATION_FILE)
+    if not facts.metrics:
+        raise WsilabError(f"The evaluation in {folder} did not finish. Run `wsilab evaluate` again.")
     runs = pd.DataFrame([{"distribution": "model", "seed": 0, **facts.metrics, "folder": "."}])
     return Results(folder=folder, facts=facts, runs=runs, scale=facts.scale, region=facts.region)

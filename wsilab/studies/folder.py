@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['STUDY_FILE', 'RESULT_FILE', 'ERROR_FILE', 'STATE_FILE', 'SlideFacts', 'Scored', 'Study', 'Result', 'run_folder',
-           'check_free']
+           'check_free', 'refuse_changes']
 
 # %% ../../nbs/studies/folder.ipynb #c02
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,10 +82,32 @@ def run_folder(out: Path, distribution: str, seed: int) -> Path:
     return out / "runs" / f"{distribution.replace(':', '-')}-seed-{seed}"
 
 # %% ../../nbs/studies/folder.ipynb #c07
-def check_free(out: Path, marker: str, outputs: Iterable[str]) -> None:
-    """Refuse `out` if it lacks the `marker` of our own work, yet holds any of the `outputs` that we would write."""
+_OUTPUTS = (
+    "runs",
+    "runs.csv",
+    "report.html",
+    "figures",
+    "maps",
+    "metrics.json",
+    "scores.parquet",
+    "model.keras",
+    "history.csv",
+)
+_MARKERS = (STUDY_FILE, "evaluation.json", "classifier.json")
+
+
+def check_free(out: Path, marker: str) -> None:
+    """Refuse `out` if it holds results, unless its `marker` shows them to be of the same kind of work."""
     if out.exists() and not out.is_dir():
         raise WsilabError(f"{out} is a file. Give a folder for the results.")
-    taken = [name for name in outputs if (out / name).exists()]
-    if taken and not (out / marker).exists():
+    foreign = _MARKERS if (out / marker).exists() else (*_MARKERS, *_OUTPUTS)
+    if taken := [name for name in foreign if name != marker and (out / name).exists()]:
         raise WsilabError(f"{out} already holds {listed(taken)} from other work. Choose another folder.")
+
+
+def refuse_changes(out: Path, kind: str, changes: Sequence[str]) -> None:
+    """Refuse to add to `out` if what is asked for differs from what is there."""
+    if changes:
+        raise WsilabError(
+            "\n- ".join([f"{out} holds a different {kind}. Choose another folder, or match it:", *changes])
+        )

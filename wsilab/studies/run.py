@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.tables import write_table
-from ..models.backend import Network
+from ..models.backend import Network, in_float32
 from ..models.saved import Card, Model
 from ..models.training import Recipe
 from ..models.unet import UNet
@@ -34,31 +34,28 @@ def unet_for(settings: Settings) -> UNet:
 
 def network_for(settings: Settings, seed: int) -> Network:
     """Return the untrained network, the same for every arm of one seed."""
-    policy = "mixed_bfloat16" if settings.precision == "bfloat16" else "float32"
-    return unet_for(settings).build(len(STUDY_CLASSES), seed, policy)
+    return unet_for(settings).build(len(STUDY_CLASSES), seed, settings.policy)
 
 
 def recipe_for(settings: Settings, arm: Arm) -> Recipe:
     """Return how an arm is trained. A leaky validation set does not get to choose the epoch."""
-    shared = settings.model_dump(include={"batch_size", "learning_rate", "schedule", "turns", "stain"})
-    return Recipe(steps=arm.steps, keep_best=settings.validation == "patients", **shared)
+    return Recipe(steps=arm.steps, keep_best=settings.validation == "patients", **settings.recipe)
 
 # %% ../../nbs/studies/run.ipynb #c07
 def model_for(plan: Plan, trained: Network) -> Model:
     """Return the trained weights as a model that is enough by itself."""
     study, unet = plan.study, unet_for(plan.study.settings)
-    network = unet.build(len(STUDY_CLASSES), seed=0)
-    network.set_weights(trained.get_weights())
     card = Card(
         classes=STUDY_CLASSES,
         scale=plan.scale,
         size=study.settings.size,
         reach=unet.reach,
         multiple=unet.multiple,
-        trained_on=tuple(sorted(study.slides[name].pixels for name in plan.slides("train", "validation"))),
+        trained_on=tuple(sorted(study.slides[name].pixels for name in plan.slides("train"))),
+        validated_on=tuple(sorted(study.slides[name].pixels for name in plan.slides("validation"))),
         generated=study.generated,
     )
-    return Model(network, card)
+    return Model(in_float32(trained), card)
 
 
 def finish_run(

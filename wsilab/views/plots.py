@@ -63,14 +63,14 @@ def plot_metrics(summary: pd.DataFrame, colours: Mapping[str, str], ax: Axes | N
 
 # %% ../../nbs/views/plots.ipynb #c07
 def plot_curves(
-    curves: pd.DataFrame, kind: str, colours: Mapping[str, str], chance: float, ax: Axes | None = None
+    curves: pd.DataFrame, kind: str, colours: Mapping[str, str], chance: float = 0, ax: Axes | None = None
 ) -> Axes:
     """Draw mean "roc" or "pr" curves with a band of one standard deviation.
 
-    `curves` has distribution, x, mean, sd and area. `chance` is the share of regions that hold cancer.
+    `curves` has name, x, mean, sd and area. `chance` is the share of regions that hold cancer.
     """
     ax = ax or plt.gca()
-    for arm, rows in curves.groupby("distribution", sort=False):
+    for arm, rows in curves.groupby("name", sort=False):
         area = rows["area"].iloc[0]
         ax.plot(
             rows["x"],

@@ -16,7 +16,7 @@ from ..scoring.metrics import AXIS
 from ..studies.folder import Scored
 from ..studies.results import Results
 from .finding import counted
-from .page import Page
+from .page import GENERATED, Page
 from .pictures import add_legend, picture_grid, plot_classes, plot_region, plot_slide
 from .plots import arm_colours, plot_curves
 
@@ -35,7 +35,7 @@ def scored_on(results: Results[Scored]) -> str:
 def show_notes(page: Page, results: Results[Scored]) -> None:
     """Say if the tissue is not real, or the slides are not to be found."""
     if results.facts.generated:
-        page.note("This rests on generated slides. It shows how wsilab works, and says nothing about real tissue.")
+        page.note(GENERATED)
     if lost := [name for name in results.tested if name not in results.slides]:
         page.note(f"No tissue is shown for {listed(lost)}: the cohort {results.facts.cohort} has moved or changed.")
 
@@ -50,7 +50,7 @@ def show_curves(page: Page, results: Results[Scored]) -> None:
             each, area = pd.DataFrame([digests[run].curves[kind] for run in runs["folder"]]), runs[f"{kind}_auc"].mean()
             parts.append(
                 pd.DataFrame(
-                    {"curve": kind, "distribution": arm, "x": AXIS, "mean": each.mean(), "sd": each.std(), "area": area}
+                    {"curve": kind, "name": arm, "x": AXIS, "mean": each.mean(), "sd": each.std(), "area": area}
                 )
             )
         tables.append(pd.concat(parts))

@@ -26,7 +26,7 @@ from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import UNKNOWN
 from ..slides.raster import Pixels
-from .pictures import add_legend, picture_grid
+from .pictures import add_legend, picture_grid, save_picture
 
 # %% ../../nbs/views/sheet.ipynb #c04
 _SIDE, _PER_PAGE, _MOST_IN_ONE_PICTURE = 512, 20, 400
@@ -76,15 +76,11 @@ def save_sheet(cohort: Cohort, path: Path) -> None:
             f"{path}: a contact sheet is a .pdf or, for up to {_MOST_IN_ONE_PICTURE} slides, a .png or .jpg."
         )
     cohort.protect(path)
-    with writing(path) as partial:
-        if suffix != ".pdf":
-            figure = sheet_figure(slides)
-            figure.savefig(partial, dpi=150)
+    if suffix != ".pdf":
+        return save_picture(sheet_figure(slides), path)
+    starts = range(0, len(slides), _PER_PAGE)
+    with writing(path) as partial, PdfPages(partial) as pages:
+        for start in progress(starts, "Drawing pages", len(starts)):
+            figure = sheet_figure(slides[start : start + _PER_PAGE])
+            pages.savefig(figure, dpi=170)
             plt.close(figure)
-            return
-        with PdfPages(partial) as pages:
-            starts = range(0, len(slides), _PER_PAGE)
-            for start in progress(starts, "Drawing pages", len(starts)):
-                figure = sheet_figure(slides[start : start + _PER_PAGE])
-                pages.savefig(figure, dpi=170)
-                plt.close(figure)
