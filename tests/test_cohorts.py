@@ -60,6 +60,7 @@ def test_names_and_ids_stay_as_they_are(folder):
         "Lymph nodes; second batch, 2026\n\n" + CLEAN,
         'The "slide" list\nslide\n' + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace("mpp", "mpp;notes").replace("0.5", '0.5;"size 3,"'),
         CLEAN.replace("/", "\\"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("\n", ",notes\n", 1).replace("0.5\n", '0.5,"two\nlines; more"\n'),
@@ -95,6 +96,10 @@ def test_a_workbook(folder):
         (CLEAN.replace("0.5", "0,5"), "Row 3 has more cells"),
         (CLEAN.replace("0.5", "500"), "`mpp` is '500'"),
         (CLEAN.replace("patient", "Patient_ID"), "none called `patient`"),
+        (CLEAN.replace("patient", "Case ID"), "none called `patient`"),
+        (CLEAN.replace("mpp", "mpp (µm/px)"), "none called `mpp`"),
+        (CLEAN.replace("1e3", "P 1").replace("NA", "P\xa01"), "letter case or spacing"),
+        (CLEAN.replace("mpp", "notes").replace("0.5", '"open').replace("test,0.25", 'test,shut"', 1), "swallows"),
         (CLEAN.replace("labels", "mask"), "no `labels` column"),
         (CLEAN.replace("mpp", "split"), "two `split` columns"),
         (CLEAN.replace("slide", "file"), "no header"),
@@ -263,7 +268,7 @@ def test_init_knows_camelyon16(tmp_path, reference):
     labels = {f"annotations/{name}.xml": outline for name in ("test_001", "tumor_001", "tumor_010")}
     files(
         tmp_path,
-        [f"images/{name}.tif" for name in names],
+        [*(f"images/{name}.tif" for name in names), "background_tissue/tumor_001_tissue.tif"],
         {**labels, "masks/tumor_001_mask.tif": blobs(64, 64, side=8), "reference.csv": reference},
     )
     assert "of CAMELYON16" in wsilab("init", tmp_path).out
@@ -308,3 +313,18 @@ def test_init_on_real_nodes_gives_the_same_index(data, tmp_path):
     pd.testing.assert_frame_equal(drafted.drop("tumor_010"), given.drop("tumor_010"))
     assert [one.name for one in Cohort.load(tmp_path) if not one.complete] == ["tumor_010"]
     assert drafted.loc["tumor_010", "normal_pixels"].sum() == 0
+
+
+def test_init_takes_nobody_elses_slides_for_camelyon(tmp_path):
+    files(tmp_path, ["train_images/normal_001.png", "slides_and_masks/tumor_010.png"], {"tumor_010.xml": asap()})
+    assert "CAMELYON" not in wsilab("init", tmp_path).out
+    assert table_of(tmp_path)[["labels", "split"]].to_numpy().tolist() == [["tumor_010.xml", ""], ["", "train"]]
+
+
+def test_a_jpeg_cut_short_is_named_as_such(tmp_path):
+    path = write_cohort(tmp_path, {"a": blobs(96, 96)}, mpp=1)
+    (tmp_path / "b.jpg").write_bytes(write_png(tmp_path / "b.jpg", noise(96, 96)).read_bytes()[:2000])
+    (tmp_path / "slides.csv").write_text("slide,labels\na.tif,a_mask.png\nb.jpg,none")
+    done = wsilab("check", path)
+    assert "b.jpg is damaged or cut short" in done.err
+    assert "µm/px" not in done.err

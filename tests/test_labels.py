@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 from making import CLASS_OF_VALUE, YAML, blobs, damage_tile, noise, stained, write_cohort, write_png, write_tiff
 from outline_files import annotation, asap, feature, qupath, square
 from PIL import Image
@@ -182,3 +183,59 @@ def test_real_outlines_agree_with_their_masks(data):
     assert np.array_equal(masks == CANCER, outlines == CANCER)
     assert agreeing >= 0.985
     assert kept >= 0.97
+
+
+def corner_mask(side, reach=1.0):
+    """Glass, with cancer from 60 to 80% of the way to `reach`."""
+    mask = np.zeros((side, side), np.uint8)
+    inside = slice(round(0.6 * reach * side), round(0.8 * reach * side))
+    mask[inside, inside] = 2
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("side", "write"),
+    [
+        (525, lambda path: write_tiff(path, corner_mask(64))),
+        (500, lambda path: write_tiff(path, corner_mask(512, 500 / 512), tile=None)),
+        (430, lambda path: write_tiff(path, corner_mask(512, 430 / 512))),
+        (600, lambda path: write_tiff(path, corner_mask(192, 150 / 192), mpp=16)),
+        (600, lambda path: write_tiff(path, corner_mask(192), mpp=12.5)),
+    ],
+)
+def test_on_a_square_slide_resized_and_padded_masks_are_told_apart(tmp_path, side, write):
+    cancer = np.argwhere(whole(labelled(tmp_path, write(tmp_path / "m.tif"), image=noise(side, side))) == CANCER)
+    assert [cancer.min(), cancer.max()] == pytest.approx([0.6 * side, 0.8 * side], abs=side / 64)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"), [(corner_mask(192, 0.5), "padded, or 3.12 times"), (corner_mask(550), "cropped")]
+)
+def test_a_mask_that_cannot_be_placed_for_sure(tmp_path, mask, message):
+    with pytest.raises(WsilabError, match=message):
+        whole(labelled(tmp_path, write_tiff(tmp_path / "m.tif", mask), image=noise(600, 600)))
+
+
+def test_what_is_transparent_is_a_value_of_its_own(tmp_path):
+    path = write_png(tmp_path / "m.png", np.dstack([COLOURS[MASK * 0 + 2], 255 * (MASK == 2).astype(np.uint8)]))
+    with pytest.raises(WsilabError, match="name transparent"):
+        whole(labelled(tmp_path, path, BY_COLOUR))
+    assert np.array_equal(whole(labelled(tmp_path, path, BY_COLOUR.replace("'#FFFFFF'", "transparent"))), MASK == 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"planarconfig": "separate"}])
+def test_a_mask_with_a_plane_for_each_class_is_refused(tmp_path, options):
+    tifffile.imwrite(tmp_path / "m.tif", np.uint8([MASK == 1, MASK == 2]), photometric="minisblack", **options)
+    with pytest.raises(WsilabError, match="several pages or channels"):
+        whole(labelled(tmp_path, tmp_path / "m.tif"))
+
+
+def test_a_palette_entry_with_two_meanings_is_refused(tmp_path):
+    with pytest.raises(WsilabError, match="1 and #0000ff are one"):
+        whole(labelled(tmp_path, palette(tmp_path / "m.png", MASK), YAML.replace("[2]", "[2, '#0000ff']")))
+
+
+def test_a_class_whose_outlines_all_miss_the_slide_is_refused(tmp_path):
+    (tmp_path / "a.xml").write_text(asap(annotation("Tumor", square(900, 0, 9)), annotation("Node", square(0, 0, 9))))
+    with pytest.raises(WsilabError, match="outside the slide"):
+        whole(labelled(tmp_path, "a.xml", OUTLINED))

@@ -261,3 +261,20 @@ def test_limits_and_kinds_that_are_refused(tmp_path):
         Slide(write_tiff(tmp_path / "deep.tif", noise(8, 8).astype(np.uint16)))
     with pytest.raises(WsilabError, match="no such file"):
         Slide(tmp_path / "missing.svs")
+
+
+@pytest.mark.parametrize("lost", [slice(3000, 7096), slice(20_000, None)])
+def test_a_jpeg_tile_that_has_lost_part_of_its_data(tmp_path, lost):
+    path = write_tiff(tmp_path / "a.tif", noise(256, 256), tile=256, compression="jpeg")
+    with tifffile.TiffFile(path) as tiff:
+        [offset], [length] = tiff.pages[0].dataoffsets, tiff.pages[0].databytecounts
+    content = np.fromfile(path, np.uint8)
+    content[offset : offset + length][lost] = 0
+    content.tofile(path)
+    with pytest.raises(WsilabError, match="damaged"):
+        Slide(path).read(0, 0, 9, 9)
+
+
+def test_a_palettes_transparent_entry_is_white(tmp_path):
+    Image.new("P", (2, 2)).save(tmp_path / "a.png", transparency=0)
+    assert Slide(tmp_path / "a.png").read(0, 0, 2, 2).min() == 255

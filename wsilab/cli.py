@@ -72,7 +72,7 @@ def init(folder: Path, out: Path | None) -> None:
 @app.command()
 @_cohort
 @click.option("--sheet", type=_PATH, metavar="FILE", help="Save the slides with their labels as a .pdf or .png.")
-@click.option("--deep", is_flag=True, help="Decode every tile at full resolution, to find damage.")
+@click.option("--deep", is_flag=True, help="Decode every tile of every level, to find damage.")
 def check(cohort: Path, sheet: Path | None, deep: bool) -> None:
     """Report every problem of a cohort, then summarise it."""
     from wsilab.slides.checks import checked_cohort

@@ -62,6 +62,6 @@ def annotated_cells(cohort: Cohort, size: int, scale: Scale) -> pd.DataFrame:
 
     def find(labelled: LabelledSlide, downsample: float) -> Integers:
         counts = slide_counts(labelled, Grid(size=size, stride=size), downsample)[0]
-        return np.argwhere(2 * counts > size * size)[:, [1, 0, 2]] * [size, size, 1]
+        return np.argwhere(2 * counts > size * size)[:, [1, 0, 2]] * np.array([size, size, 1], np.int64)
 
     return _table(cohort, scale, find)

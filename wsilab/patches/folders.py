@@ -25,9 +25,8 @@ from ..core.threads import ahead
 from .batches import patch_windows
 from ..slides.cohort import Cohort, Scale
 from ..slides.legend import UNKNOWN
-from ..slides.pairing import find_files
+from ..slides.pairing import find_files, split_named
 from ..slides.slide import slide_fingerprint
-from ..slides.table import SPLIT_SPELLINGS, SPLITS
 
 # %% ../../nbs/patches/folders.ipynb #c04
 EXTRACTION_FILE = "extraction.json"
@@ -109,9 +108,7 @@ def _layout(folder: Path, files: list[Path]) -> pd.DataFrame:
     rows = []
     for file in files:
         folders = deque(file.relative_to(folder).parts[:-1])
-        first = SPLIT_SPELLINGS.get(folders[0].lower(), folders[0].lower())
-        split = first if first in SPLITS else ""
-        if split:
+        if split := split_named(folders[0]):
             folders.popleft()
         rows.append((split, folders[0] if len(folders) > 1 else "", folders[-1] if folders else "", len(folders)))
     table = pd.DataFrame(rows, columns=["split", "slide", "class", "depth"])
@@ -125,7 +122,7 @@ def _layout(folder: Path, files: list[Path]) -> pd.DataFrame:
 
 
 def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None]:
-    """Return a row for each patch (slide, patient, split, file, class, fingerprint), their size, and their origin.
+    """Return a row for each patch (slide, patient, split, file, class, fingerprints), their size and their origin.
 
     `slide` and `patient` are empty where the folders do not tell.
     """

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from .regions import Probabilities
@@ -21,7 +22,7 @@ def class_map(probabilities: Probabilities) -> ClassMap:
     return np.where(np.isnan(probabilities[..., 0]), UNKNOWN, probabilities.argmax(axis=-1)).astype(np.uint8)
 
 
-def _best_nearby(values: Probabilities, classes: ClassMap, radius: int) -> ClassMap:
+def _best_nearby(values: NDArray[np.floating], classes: ClassMap, radius: int) -> ClassMap:
     """Return the class with the highest value among those within `radius`, or `UNKNOWN` where there is none."""
     near = ndimage.maximum_filter(classes[..., None] == np.arange(values.shape[-1]), 2 * radius + 1, axes=(0, 1))
     return np.where(near.any(axis=-1), np.where(near, values, -1).argmax(axis=-1), UNKNOWN).astype(np.uint8)
@@ -42,7 +43,7 @@ class Smoothing:
         known, filled = classes != UNKNOWN, np.nan_to_num(probabilities)
         if self.kind:
             weights = self._from_neighbours(known[..., None].astype(np.float32))
-            estimate = self._from_neighbours(filled) / np.maximum(weights, 1e-6)
+            estimate = self._from_neighbours(filled) / np.maximum(weights, np.float32(1e-6))
             differs = known & (weights[..., 0] > 1e-6) & (np.abs(estimate - filled).max(axis=-1) > self.threshold)
             classes = np.where(differs, _best_nearby(estimate, classes, self.radius), classes)
         return self._without_small(classes, filled) if self.min_region > 1 else classes

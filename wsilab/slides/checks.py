@@ -18,6 +18,7 @@ def check_slides(cohort: Cohort) -> list[str]:
     problems, scales = [], {}
     for labelled in progress(cohort, "Checking slides", len(cohort)):
         try:
+            labelled.slide.salvage(0, 0, 1, 1)  # a PNG or JPEG shows its damage only when decoded
             scales[labelled.name] = labelled.slide.mpp
             labelled.holds(cohort.classes[0])  # reads the labels in full
         except WsilabError as problem:

@@ -9,6 +9,7 @@ __all__ = ['Scale', 'Cohort', 'read_cohort']
 import math
 import os
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -147,9 +148,9 @@ def _clashes(slides: Sequence[LabelledSlide]) -> Iterator[str]:
     for group in groups(lambda slide: slide_fingerprint(slide.path)):
         if len({slide.name for slide in group}) > 1:
             yield f"{listed(slide.path.name for slide in group)} are copies of one slide. Keep one."
-    for group in groups(lambda slide: slide.patient.casefold()):
+    for group in groups(lambda slide: " ".join(unicodedata.normalize("NFKC", slide.patient).casefold().split())):
         if len(spellings := sorted({slide.patient for slide in group})) > 1:
-            yield f"The patients {listed(spellings)} differ only in letter case. Spell one patient in one way."
+            yield f"The patients {listed(spellings)} differ only in letter case or spacing. Spell each in one way."
         if len(splits := sorted({slide.split for slide in group})) > 1:
             yield f"Patient '{group[0].patient}' is in {' and '.join(splits)}. Keep a patient in one split."
 

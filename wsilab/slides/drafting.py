@@ -126,7 +126,7 @@ def draft_cohort(folder: Path, out: Path | None = None) -> tuple[Path, list[str]
     rows = []
     for one in found:
         cells = {"slide": relative(one.slide, out), "labels": "", "patient": one.name, "split": one.split}
-        cells |= camelyon.known_cells(one.name, free) if layout else {}
+        cells |= camelyon.known_cells(one.name, free) if layout and camelyon.data_set(one) else {}
         rows.append(cells | ({"labels": relative(one.labels, out)} if one.labels else {}))
     table = pd.DataFrame(rows)
     write_table(out / "slides.csv", table)

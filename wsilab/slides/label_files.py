@@ -21,13 +21,20 @@ from .stored import image_kind
 
 # %% ../../nbs/slides/label_files.ipynb #c05
 class OutlineLabels:
-    """An outline file laid over a slide. `skipped` counts what it holds that is no area."""
+    """An outline file laid over a slide.
+
+    `skipped` counts what it holds that is no area, and `overhanging` the shapes that lie mostly off the slide.
+    """
 
     def __init__(self, path: Path, slide: Slide, legend: Legend) -> None:
         outlines = read_outlines(path, slide.origin if legend.qupath_cropped else (0, 0))
         self._frame, self.skipped = shapely.box(0, 0, *slide.size), outlines.skipped
-        outside = sum(not self._frame.intersects(shape.geometry) for shape in outlines.shapes)
-        if 2 * outside > len(outlines.shapes):
+        shares = [
+            (shape.name, shape.geometry.intersection(self._frame).area / shape.geometry.area)
+            for shape in outlines.shapes
+        ]
+        outside, self.overhanging = sum(not share for _, share in shares), sum(share < 0.5 for _, share in shares)
+        if 2 * outside > len(shares) or {name for name, _ in shares} - {name for name, share in shares if share}:
             raise WsilabError(
                 f"{path}: {outside} of its {len(outlines.shapes)} shapes lie outside the slide, which is "
                 f"{slide.size[0]:,} x {slide.size[1]:,} px. Were they drawn on another slide, or at another scale?"
@@ -51,4 +58,4 @@ def open_labels(path: Path, slide: Slide, legend: Legend, complete: bool = True)
     if not complete and "normal" in legend.classes:
         normal = legend.classes.index("normal")
         legend = replace(legend, meanings={key: UNKNOWN if to == normal else to for key, to in legend.meanings.items()})
-    return Mask(path, slide.size, legend)
+    return Mask(path, slide.size, legend, slide.mpp)

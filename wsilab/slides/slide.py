@@ -75,6 +75,7 @@ class Slide:
         self.name = slide_name(self.path)
         scan = _open(self.path)
         self.size = scan.levels[0].raster.size  # width, height
+        self.downsamples = tuple(max(level.factors) for level in scan.levels)  # of the stored levels
         self.origin = scan.origin  # the corner of the scanned area
         self.mpp = mpp or (scan.mpp if scan.mpp and MPP_RANGE[0] <= scan.mpp <= MPP_RANGE[1] else None)
         self._scaled = lru_cache(maxsize=16)(partial(at_scale, scan.levels))

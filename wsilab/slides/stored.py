@@ -38,6 +38,8 @@ class Stored:
     levels: tuple[Level, ...]
     tiled: bool = False
     lossy: bool = False
+    alpha: bool = False  # the last sample is opacity
+    pages: int = 1  # of full size; only the first is read
     palette: Pixels | None = None  # RGB rows, where stored values are indices
     mpp: float | None = None
 
@@ -78,7 +80,12 @@ def _page_reader(path: Path, page: Any) -> Callable[[int, int], list[Pixels] | N
     for code in {273, 279, 324, 325} & set(page.tags.keys()):
         del page.tags[code]
 
+    is_jpeg, hole = page.compression.name == "JPEG", bytes(max(2048, width * height // 32))
+
     def decode(data: bytes, index: int) -> Pixels:
+        # libjpeg paints over missing data without a word. No picture codes to so many zeros in a row.
+        if is_jpeg and ((end := data.rfind(b"\xff\xd9")) < 0 or data.find(hole, 0, end) >= 0):
+            raise ValueError("part of its JPEG data is missing")
         tile: Pixels = raw_decode(data, index, jpegtables=tables, _fullsize=tiled)[0][0]
         return tile
 
@@ -155,6 +162,7 @@ def open_tiff(path: Path, blank: int) -> Stored:
         full = first.imagewidth, first.imagelength
         check_size(path, full, _piece(first))
         colours, compression = first.photometric.name, first.compression.name
+        colours = "MINISBLACK" if first.dtype == bool else colours  # a mask's bits, whichever is called white
         if colours not in ("RGB", "MINISBLACK", "PALETTE") and (colours, compression) != ("YCBCR", "JPEG"):
             raise WsilabError(f"{path} stores its colours as {colours}. Save it as RGB or grey.")
         levels: list[Level] = []
@@ -166,17 +174,22 @@ def open_tiff(path: Path, blank: int) -> Stored:
         return Stored(
             levels=tuple(levels),
             tiled=first.is_tiled,
+            alpha=any(first.extrasamples),
+            pages=1 if tiff.is_ome else sum(page.shape == first.shape and not page.is_reduced for page in tiff.pages),
             lossy=bool(_LOSSY.search(compression)),
             palette=(first.colormap.T >> 8).astype(np.uint8) if colours == "PALETTE" else None,
             mpp=_stated_mpp(tiff, first),
         )
 
 # %% ../../nbs/slides/stored.ipynb #c10
-def _open_picture(path: Path, opener: Callable[[Path], Image.Image]) -> Stored:
+def _open_picture(path: Path, opener: Callable[[Path], Image.Image], blank: int) -> Stored:
     with decoding(path), opener(path) as image:
         size, mode, lossy = image.size, image.mode, image.format != "PNG"
         check_size(path, size, size)
         palette = np.frombuffer(image.palette.getdata()[1], np.uint8).reshape(-1, 3) if image.palette else None
+        if palette is not None and blank and (clear := image.info.get("transparency")) is not None:
+            palette = palette.copy()
+            palette[clear if isinstance(clear, int) else np.flatnonzero(np.frombuffer(clear, np.uint8) == 0)] = blank
     if mode == "CMYK":
         raise WsilabError(f"{path} stores its colours as CMYK. Save it as RGB.")
     fill = np.atleast_1d(np.asarray(Image.new(mode, (1, 1)))[0, 0])
@@ -186,7 +199,7 @@ def _open_picture(path: Path, opener: Callable[[Path], Image.Image]) -> Stored:
             return np.atleast_3d(np.asarray(image))
 
     raster = Raster(size=size, tile=size, fill=fill, make=make)
-    return Stored(levels=(Level(raster, (1, 1)),), lossy=lossy, palette=palette)
+    return Stored(levels=(Level(raster, (1, 1)),), lossy=lossy, alpha=mode in ("RGBA", "LA"), palette=palette)
 
 
 def _retiled(path: Path, level: Level, blank: int) -> Level:
@@ -226,5 +239,5 @@ def open_stored(path: Path, blank: int) -> Stored | None:
     if not (kind := image_kind(path)):
         return None
     pictures = {"png": PngImagePlugin.PngImageFile, "jpeg": JpegImagePlugin.JpegImageFile}
-    stored = _open_picture(path, pictures[kind]) if kind in pictures else open_tiff(path, blank)
+    stored = _open_picture(path, pictures[kind], blank) if kind in pictures else open_tiff(path, blank)
     return replace(stored, levels=tuple(_retiled(path, level, blank) for level in stored.levels))

@@ -58,8 +58,8 @@ def by_split(cohort: Cohort, areas: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/slides/summary.ipynb #c07
 def _damaged(slide: Slide, deep: bool) -> bool:
     with warnings.catch_warnings(action="ignore"):
-        for step in {slide.fitting(_SIDE), 1} if deep else {slide.fitting(_SIDE)}:
-            corners = product(*(range(0, side * step, 2048 * step) for side in slide.size_at(step)))
+        for step in slide.downsamples if deep else [slide.fitting(_SIDE)]:
+            corners = product(*(np.arange(0, side, 2048) * step for side in slide.size_at(step)))
             if any(slide.salvage(x, y, 2048, 2048, step)[1].any() for x, y in corners):
                 return True
     return False
@@ -74,10 +74,16 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         yield f"Slides have {scales[0]:.3g} to {scales[-1]:.3g} µm/px; the median is {cohort.mpp:.3g}."
     else:
         yield "No slide states its µm/px, so all are taken to be at one scale. If you know it, give `mpp`."
+    if len({one.patient for one in cohort}) == len(cohort) > 1:
+        yield "Each slide is a patient of its own. If one person has several, give them the same `patient`."
     outlined = [(one.name, one.labels) for one in cohort if isinstance(one.labels, OutlineLabels)]
     lists = {
         "Damaged tiles, which count as unknown": [
             one.name for one in progress(cohort, "Decoding", len(cohort)) if _damaged(one.slide, deep)
+        ],
+        "Outlines that lie mostly off the slide": [name for name, labels in outlined if labels.overhanging],
+        "Label files that several slides share": [
+            file.name for file, count in Counter(one.labels_path for one in cohort).items() if file and count > 1
         ],
         "Only partly annotated": [one.name for one in cohort if not one.complete],
         "Wholly unknown, so of no use (see `unlabelled`)": list(areas.index[~areas[list(cohort.classes)].any(axis=1)]),

@@ -19,6 +19,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from ..core.errors import WsilabError, refuse
 from ..core.tables import unquoted
 from ..core.typed import MAX_TEXT_BYTES, check_file, read_text
+from .slide import SLIDE_SUFFIXES
 
 # %% ../../nbs/slides/table.ipynb #c04
 MAX_ROWS, MAX_COLUMNS = 100_000, 1000
@@ -54,7 +55,7 @@ def _readings(path: Path) -> Iterator[pd.DataFrame]:
         except Exception as cause:
             raise WsilabError(f"{path} cannot be read as a workbook ({cause}). Save it again, or as CSV.") from cause
         return
-    text = read_text(path)
+    text, failure = read_text(path), None
     for separator in ",;\t|":
         width = 1 + max((line.count(separator) for line in text.splitlines()), default=0)
         if width > MAX_COLUMNS:
@@ -70,9 +71,15 @@ def _readings(path: Path) -> Iterator[pd.DataFrame]:
                     **options,
                 )
             except pd.errors.ParserError as cause:
-                raise WsilabError(f"{path} cannot be read as a table ({cause}). Is a quote left open?") from cause
+                failure = cause  # under the right separator the quotes may pair up
+    if failure:
+        raise WsilabError(f"{path} cannot be read as a table ({failure}). Is a quote left open?") from failure
 
 # %% ../../nbs/slides/table.ipynb #c06
+_ALIASES = {"patient": r"(patient|case|subject)[\W_]*(id|no|number|name|code)?\W*", "mpp": r"mpp[\W_].*|[µu]m ?/ ?px"}
+_SWALLOWED_ROW = re.compile(rf"\n.*({'|'.join(map(re.escape, SLIDE_SUFFIXES))})\s*[,;\t|]", re.IGNORECASE)
+
+
 def _header_problems(header: list[str]) -> Iterator[str]:
     for column in Row.model_fields:
         if header.count(column) > 1:
@@ -80,7 +87,7 @@ def _header_problems(header: list[str]) -> Iterator[str]:
         elif column not in header:
             others = [name for name in header if name not in Row.model_fields]
             near = get_close_matches(column, others, cutoff=0.8)
-            near += [name for name in others if re.fullmatch(rf"{column}[\W_]*(id|no|number|name|code)?\W*", name)]
+            near += [name for name in others if re.fullmatch(_ALIASES.get(column, rf"{column}\W*"), name)]
             if near:
                 yield f"There is a column `{near[0]}` but none called `{column}`. If that is what it holds, rename it."
             elif column == "labels":
@@ -105,6 +112,8 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
         problems = [
             f"Row {number} has more cells than the header. Quote any value that holds a comma." for number in spilled
         ]
+        swallowing = [number for number, row in body.items() if any(map(_SWALLOWED_ROW.search, row))]
+        problems += [f"Row {number} leaves a quote open, which swallows the rows after it." for number in swallowing]
         refuse(path, [*_header_problems(header), *problems[:10]])
         places = {name: header.index(name) for name in Row.model_fields if name in header}
         return {number: {name: row[place] for name, place in places.items()} for number, row in body.items()}

@@ -117,12 +117,13 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
         raise WsilabError(
             f"The model learnt from {listed(where, 5)}, so a score there would flatter it. Give only unseen data."
         )
+    lacking = listed(patches.loc[~known, "class"].unique())
     notes = {
         f"{seen.sum():,} patches are copies of training patches, and are left out.": seen.any(),
         "Some of these patches were the model's validation set, so its figures are a little too good.": _among(
             patches, card.validated_on
         ).any(),
-        f"The model has no class {listed(patches.loc[~known, 'class'].unique())}; those patches count as mistakes.": not known.all(),
+        f"The model has no class {lacking}; those count as mistakes.": not known.all(),
     }
     return score_patches(model, source, patches[~seen], out, [note for note, holds in notes.items() if holds])
 

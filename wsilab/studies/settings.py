@@ -73,7 +73,7 @@ class Settings(Training):
     width: Annotated[int, Field(ge=1, le=256)] = 24
     metric: Literal["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc", "dice"] = "pr_auc"
 
-    PRESETS = {  # noqa: RUF012
+    PRESETS = {
         "standard": {},
         "quick": {"size": 64, "max_total": 2400, "width": 16, "epochs": 5, "precision": "float32"},
         "paper": {
@@ -118,7 +118,7 @@ class ClassifierSettings(Training):
     networks: Annotated[int, Field(ge=1, le=100)] = 3
     seed: Annotated[int, Field(ge=0, le=10**9)] = 1
 
-    PRESETS = {  # noqa: RUF012
+    PRESETS = {
         "standard": {},
         "quick": {"epochs": 3, "max_per_class": 3000, "networks": 1},
         "paper": {**_PLAIN, "shortcut": True, "method": "greedy"},
