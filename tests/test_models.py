@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -48,6 +49,10 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
     assert margin == 96 if preset == "paper" else margin >= max(unet.reach, settings.size / 4)
     assert tile.probabilities.std(axis=(0, 1)).min() > 0.01  # neither flat nor saturated: a seam would show
     assert ((tile.probabilities > 0.01) & (tile.probabilities < 0.99)).mean() > 0.3
+
+    for small in predict_tiles(model, slide, Tiling.of(model, slide, longest=region)):
+        part = tile.probabilities[small.row :, small.column :][:region, :region]
+        np.testing.assert_allclose(small.probabilities, part, atol=2e-5)
 
     padded = np.pad(image, [(margin, margin + region)] * 2 + [(0, 0)], constant_values=255).astype(np.float32)
     for y in range(0, image.shape[0], region):
@@ -143,6 +148,7 @@ def test_a_damaged_tile_is_unknown_in_training_scoring_and_prediction(tmp_path):
     expected = np.kron([[1, 1], [1, UNKNOWN]], np.ones((64, 64), int))
     assert np.array_equal(targets, expected)
     assert np.array_equal(tifffile.imread(tmp_path / "a.classes.tif"), expected)
+    assert json.loads((tmp_path / "damage.json").read_text()) == {"a": 0.25}
     assert (len(scores), scores["decision"].all()) == (48, True)
 
 

@@ -132,12 +132,14 @@ def test_dry_run_shows_the_arms_and_writes_nothing(cohort, tmp_path):
         (["--preset", "quik"], "Did you mean 'quick'?"),
         (["--distribution", "7:1"], "is no ratio"),
         (["--distribution", "0:0:0"], "is no ratio"),
+        (["-p", "distribution", "natural", "-p", "distribution", "balanced"], "repeat --distribution"),
         (["--seeds", "0"], "`seeds`"),
         (["-f", "missing.yaml"], "no such file"),
     ],
 )
 def test_settings_are_checked_before_anything_is_written(cohort, tmp_path, arguments, message):
-    done = wsilab("study", cohort, "--out", tmp_path / "out", *options(TINY), *arguments)
+    settings = {name: value for name, value in TINY.items() if name not in arguments}
+    done = wsilab("study", cohort, "--out", tmp_path / "out", *options(settings), *arguments)
     assert done.status == 1
     assert message in done.err
     assert not (tmp_path / "out").exists()

@@ -1,5 +1,8 @@
 """Whole studies on real tissue. Each takes minutes."""
 
+import json
+import shutil
+
 import pandas as pd
 import pytest
 from making import options, wsilab
@@ -26,3 +29,25 @@ def test_lung(data, tmp_path):
         data / "lung", tmp_path, "--seeds", 1, "--distribution", "natural", *options({"total": 5000, "epochs": 8})
     )
     assert runs["dice"].min() >= 0.80
+
+
+def test_patchcamelyon(data, tmp_path):
+    for name in ("train", "valid"):
+        shutil.unpack_archive(data / f"pcam/{name}.zip", tmp_path / "pcam")
+    done = wsilab("classify", tmp_path / "pcam", "--out", tmp_path / "out", "--preset", "quick")
+    assert done.status == 0, done.err
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["validation"]["roc_auc"] >= 0.93
+
+
+def test_classifier_from_outlines(data, tmp_path):
+    cohort, model = data / "nodes/cohort-outlines.yaml", tmp_path / "out/model.keras"
+    for command in (
+        ["extract", cohort, "--out", tmp_path / "patches", "--size", 64],
+        ["classify", tmp_path / "patches", "--out", tmp_path / "out", "--preset", "quick", "-p", "max_per_class", 600],
+        ["predict", model, data / "nodes/images/test_001.tif", "--out", tmp_path / "maps"],
+        ["evaluate", model, cohort, "--out", tmp_path / "scored"],
+    ):
+        done = wsilab(*command)
+        assert done.status == 0, done.err
+    assert set(pd.read_csv(tmp_path / "maps/test_001.cells.csv")["detected"]) == {"other", "cancer", "normal"}
+    assert json.loads((tmp_path / "scored/metrics.json").read_text())["balanced_accuracy"] > 0.75

@@ -1,6 +1,7 @@
 """The report of a study whose scores are made up here, so that the right page is known."""
 
 import re
+import shutil
 from html import unescape
 
 import numpy as np
@@ -18,14 +19,16 @@ from wsilab.studies.settings import study_settings
 ODD = "=a&b $x^$"
 
 
-def made_up_study(folder, false_positives):
+def made_up_study(folder, false_positives, **changes):
     """`false_positives` is arm -> how many regions of the slide ODD each seed calls wrongly."""
     small = np.ones((96, 96), np.uint8)
     small[:8, :8] = 2
     masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {ODD: small.copy(), "small": small, "free": small * 0}
     masks[ODD][:16] = 2
     cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["test"] * 3, mpp=2))
-    plan = join_study(cohort, study_settings({**TINY, "metric": "precision"}), list(false_positives), folder / "out")
+    plan = join_study(
+        cohort, study_settings({**TINY, "metric": "precision", **changes}), list(false_positives), folder / "out"
+    )
     for arm, counts in false_positives.items():
         for seed, count in enumerate(counts, 1):
             run, rows = run_folder(folder / "out", arm, seed), []
@@ -50,7 +53,8 @@ def made_up_study(folder, false_positives):
             ]
             scores = pd.DataFrame(rows, columns=columns)
             scores.to_parquet(run / "scores.parquet")
-            finish_run(run, plan.arm(arm), seed, plan.training, pd.DataFrame(), scores)
+            (run / "damage.json").write_text('{"small": 0.25}')
+            finish_run(plan, run, plan.arm(arm), seed, plan.training, pd.DataFrame(), scores)
     return folder / "out"
 
 
@@ -88,8 +92,12 @@ def test_a_clear_difference(tmp_path):
 
 def test_no_clear_difference_with_uneven_seeds_and_a_lost_cohort(tmp_path):
     out = made_up_study(tmp_path, {"balanced": [1, 4, 2, 0], "natural": [3, 1, 1], "7:1:1": [2, 2, 2]})
+    shutil.copytree(out / "runs/natural-seed-1", out / "runs/natural-seed-1.bak")
+    shutil.copytree(made_up_study(tmp_path / "2", {"1:2:1": [1]}, epochs=9) / "runs", out / "runs", dirs_exist_ok=True)
     (tmp_path / "cohort").rename(tmp_path / "gone")
     page = page_of(out)
     for words in ("No clear difference", "do not have the same seeds", f"No tissue is shown for {ODD}"):
+        assert words in opening(page)
+    for words in ("small (25.0%)", "1.bak: It is a copy", "1-2-1-seed-1: It is a run of another study"):
         assert words in opening(page)
     assert ODD not in page

@@ -136,6 +136,8 @@ def test_evaluating_a_saved_model_repeats_its_runs_figures(home, tmp_path):
     assert done.status == 0, done.err
     metrics = pd.Series(json.loads((tmp_path / "scored/metrics.json").read_text()), dtype=float)
     assert metrics.to_dict() == pytest.approx(run[METRICS].to_dict(), nan_ok=True)
+    other = home / "out/runs/natural-seed-2/model.keras"
+    assert "different evaluation" in wsilab("evaluate", other, home / "cohort", "--out", tmp_path / "scored").err
     assert "3 test slides" in (tmp_path / "scored/report.html").read_text(encoding="utf-8")
 
 

@@ -118,6 +118,8 @@ def _given(file: Path | None, pairs: Sequence[tuple[str, str]], **options: Any) 
     from wsilab.core.typed import read_yaml
 
     typed = {name.lower().replace("-", "_"): None if value in ("None", "null") else value for name, value in pairs}
+    if len(typed) < len(pairs):
+        raise WsilabError("A setting is given twice with -p. For several distributions, repeat --distribution.")
     return {**(read_yaml(file) if file else {}), **typed, **{name: value for name, value in options.items() if value}}
 
 
@@ -149,7 +151,11 @@ def study(
     from wsilab.studies.preview import preview
     from wsilab.studies.runner import run_study
 
-    given = _given(file, pairs or (), preset=preset, distribution=list(distribution or ()), seeds=seeds)
+    given = _given(file, pairs or (), preset=preset, seeds=seeds)
+    if distribution:
+        given = {name: value for name, value in given.items() if name != "distributions"} | {
+            "distribution": list(distribution)
+        }
     settings, distributions, numbers = read_study_request(given)
     plan = (plan_study if dry_run else join_study)(checked_cohort(cohort), settings, distributions, out)
     print(preview(plan, distributions, numbers), end="\n\n")
@@ -162,7 +168,12 @@ def study(
     if failures:
         causes = [f"{folder / 'study.ipynb'}: {cause}" for folder, cause in failures.items()]
         raise WsilabError(
-            "\n- ".join([f"{len(failures)} of {runs} runs failed. The same command tries those again.", *causes])
+            "\n- ".join(
+                [
+                    f"{len(failures)} of {runs} runs failed. Repeat the command, or use new settings and --out.",
+                    *causes,
+                ]
+            )
         )
 
 
@@ -268,7 +279,13 @@ def predict(
     if loaded.card.answers == "pixels" and smoothing != Smoothing():
         raise WsilabError(f"{model} is a U-Net. --smooth and --min-region are for a patch classifier.")
     for slide in opened:
-        loaded.card.scale.of(slide)
+        downsample = loaded.card.scale.of(slide)
+        if slide.mpp and not loaded.card.scale.mpp:
+            warnings.warn(
+                f"The model's µm/px is not known, so {slide.name} is read at downsample {downsample:g}. "
+                f"That is right only if it was trained at {slide.mpp * downsample:.3g} µm/px.",
+                stacklevel=1,
+            )
     print(loaded)
     for slide in opened:
         print(f"{slide.name}: {_predict(loaded, slide, out, skip_glass, smoothing)}", flush=True)

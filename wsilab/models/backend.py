@@ -44,8 +44,9 @@ Network = Any  # a `keras.Model`; Keras ships no type information
 # %% ../../nbs/models/backend.ipynb #c07
 def in_float32(network: Network) -> Network:
     """Return a copy of `network` that computes in float32, without its optimiser."""
-    copy = keras.models.clone_model(
-        network, clone_function=lambda layer: type(layer).from_config({**layer.get_config(), "dtype": "float32"})
-    )
+    config = network.get_config()
+    for layer in config["layers"]:
+        layer["config"] = {**layer["config"], "dtype": "float32"}
+    copy = keras.Model.from_config(config)
     copy.set_weights(network.get_weights())
     return copy

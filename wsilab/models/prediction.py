@@ -17,13 +17,13 @@ import tifffile
 from PIL import Image
 
 from ..core.errors import WsilabError, listed
-from ..core.files import file_name, writing
+from ..core.files import file_name, write_json, writing
 from ..core.palette import colour_table
 from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
 from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
-from ..scoring.maps import CoarseMap
+from ..scoring.maps import DAMAGE_FILE, CoarseMap
 from ..scoring.regions import score_regions
 from ..slides.cohort import Cohort
 from ..slides.legend import CANCER, UNKNOWN, ClassMap
@@ -38,7 +38,7 @@ class _Tally:
     """Gathers one slide's regions and coarse map from its tiles."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.parts = tiling, list[pd.DataFrame]()
+        self.tiling, self.parts, self.labelled = tiling, list[pd.DataFrame](), 0
         common = math.gcd(*tiling.tile)
         cells = [cell for cell in range(4, common + 1) if common % cell == 0]
         self.cell = next((cell for cell in cells if max(tiling.size) / cell <= _MAP_SIDE), common)
@@ -46,6 +46,7 @@ class _Tally:
         self.map = CoarseMap.blank(rows, columns, self.cell * tiling.downsample)
 
     def add(self, tile: Predicted, truth: ClassMap) -> None:
+        self.labelled += int(np.count_nonzero(truth != UNKNOWN))
         truth = np.where(tile.called == UNKNOWN, np.uint8(UNKNOWN), truth)
         regions = score_regions(tile.probabilities, tile.called, truth, self.tiling.region)
         places = {"x": tile.column + regions.pop("column"), "y": tile.row + regions.pop("row")}
@@ -69,7 +70,7 @@ def refuse_seen(model: Model, cohort: Cohort, names: list[str]) -> None:
 def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> pd.DataFrame:
     """Score the slides named in `splits` (name -> split). Write `scores.parquet` and `maps/`, and return the scores."""
     refuse_seen(model, cohort, list(splits))
-    tables = []
+    tables, damage = [], {}
     for name, split in progress(splits.items(), "Scoring slides", len(splits)):
         labelled = cohort[name]
         tiling = Tiling.of(model, labelled.slide)
@@ -78,10 +79,13 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
             tally.add(tile, labelled.classes(tile.column * downsample, tile.row * downsample, *tiling.tile, downsample))
         tally.map.save(folder / "maps" / f"{file_name(name)}.npz")
         regions = tally.regions()
+        if lost := tally.labelled - int(regions["known_pixels"].sum()):
+            damage[name] = lost / tally.labelled
         tables.append(
             pd.DataFrame({"slide": name, "patient": labelled.patient, "split": split}, regions.index).join(regions)
         )
     scores = pd.concat(tables, ignore_index=True)
+    write_json(folder / DAMAGE_FILE, damage)
     write_table(folder / "scores.parquet", scores)
     return scores
 

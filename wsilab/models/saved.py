@@ -6,8 +6,10 @@
 __all__ = ['Card', 'Model', 'load_model']
 
 # %% ../../nbs/models/saved.ipynb #c02
+import hashlib
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
@@ -50,7 +52,13 @@ class Model:
         card = self.card
         scale = f"{card.scale.mpp:.4g} µm/px" if card.scale.mpp else f"downsample {card.scale.downsample:g}"
         origin = ", trained on generated slides" if card.generated else ""
-        return f"Model of {self.network.count_params():,} weights: {', '.join(card.classes)} at {scale}{origin}"
+        weights = f"{self.network.count_params():,} weights"
+        return f"Model {self.fingerprint} of {weights}: {', '.join(card.classes)} at {scale}{origin}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short hash of the weights, by which a report names the model."""
+        return hashlib.sha256(b"".join(weights.tobytes() for weights in self.network.get_weights())).hexdigest()[:12]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""

@@ -47,7 +47,7 @@ def read_window(
 
 
 def windows(cohort: Cohort, rows: pd.DataFrame, size: int, scale: Scale, targets: ClassMap | None = None) -> Examples:
-    """Return the patches at the `slide`, `x` and `y` of `rows`, with one of `targets` each or else every pixel's class."""
+    """Return the patches at the `slide`, `x` and `y` of `rows`, with `targets` or else every pixel's class."""
     names, xs, ys = (rows[column].tolist() for column in ("slide", "x", "y"))
     downsamples = {name: scale.of(cohort[name].slide) for name in set(names)}
 

@@ -20,7 +20,7 @@ from ..core.errors import WsilabError, listed, refuse
 from ..core.files import digest, file_name
 from ..core.progress import progress
 from ..core.records import Record
-from ..core.tables import write_table
+from ..core.tables import table_digest, write_table
 from ..core.threads import ahead
 from .batches import patch_windows
 from ..slides.cohort import Cohort, Scale
@@ -53,7 +53,7 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
         glass=cohort.glass,
         generated=cohort.generated,
         slides={file_name(one.name): (one.name, one.patient, one.split, slide_fingerprint(one.path)) for one in cohort},
-        windows=digest(size, int(pd.util.hash_pandas_object(windows, index=False).sum())),
+        windows=digest(size, table_digest(windows)),
     )
     marker = out / EXTRACTION_FILE
     before = Extraction.load(marker).model_copy(update={"complete": False}) if marker.exists() else None
@@ -115,14 +115,14 @@ def _layout(folder: Path, files: list[Path]) -> pd.DataFrame:
     shapes = table.assign(split=table["split"] != "").drop_duplicates(["split", "depth"])
     if len(shapes) > 1 or shapes["depth"].iloc[0] not in (1, 2):
         raise WsilabError(
-            f"{folder} must hold all its patches as <slide>/<class>/file or all as <class>/file, with or without train, "
+            f"{folder} must hold all its patches as <slide>/<class>/file or <class>/file, with or without train, "
             f"validation and test above. It holds {listed(files[row].relative_to(folder) for row in shapes.index)}."
         )
     return table.drop(columns="depth")
 
 
 def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None]:
-    """Return a row for each patch (slide, patient, split, file, class, fingerprints), their size and their origin.
+    """Return the patches (slide, patient, split, file, class, fingerprints), their size and their origin.
 
     `slide` and `patient` are empty where the folders do not tell.
     """

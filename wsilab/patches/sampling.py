@@ -121,11 +121,11 @@ def largest_total(mixes: Sequence[Mix], cap: int, least: int = 1) -> int:
 # %% ../../nbs/patches/sampling.ipynb #c11
 def draw(index: pd.DataFrame, arm: Arm, seed: int) -> pd.DataFrame:
     """Return the arm's rows of `index`, drawn without replacement and shuffled."""
-    chosen = []
-    for number, (category, count) in enumerate(arm.counts.items()):
+    order, chosen = np.random.default_rng([seed, 0]).permutation(len(index)), []
+    for category, count in arm.counts.items():
         pooled = [category, "mixed"] if category == "cancer" and arm.mixed_as_cancer else [category]
-        pool = np.flatnonzero(index["category"].isin(pooled))
+        pool = order[index["category"].isin(pooled).to_numpy()[order]]
         if count > len(pool):
             raise WsilabError(f"{arm.name} needs {count:,} '{category}' patches, and there are {len(pool):,}.")
-        chosen.append(np.random.default_rng([seed, number]).permutation(pool)[:count])
-    return index.iloc[np.random.default_rng([seed, len(CATEGORIES)]).permutation(np.concatenate(chosen))]
+        chosen.append(pool[:count])
+    return index.iloc[np.random.default_rng([seed, 1]).permutation(np.concatenate(chosen))]

@@ -39,7 +39,7 @@ class Source:
     cohort: Cohort | None = None
 
     def scored(self, patches: pd.DataFrame) -> pd.DataFrame:
-        """Return what to score in place of `patches`: a cohort's annotated cells on their slides, or else themselves."""
+        """Return what to score in place of `patches`: their slides' annotated cells, or else themselves."""
         if self.cohort is None or patches.empty:
             return patches
         cohort = self.cohort.only(list(patches["slide"].unique()))

@@ -113,7 +113,7 @@ def split_patients(
     if not (np.isfinite(values).all() and (values >= 0).all() and len(wanted) and (wanted > 0).all()):
         raise WsilabError("Counts and fractions must be numbers, none of them negative.")
     if len(counts) < len(named):
-        raise WsilabError(f"{len(counts)} patient(s) cannot fill the sets {', '.join(named)}. Add patients.")
+        raise WsilabError(f"{len(counts)} patient(s) cannot be split into {' and '.join(named)}. Add patients.")
     for name, holders in (counts > 0).sum().items():
         if holders < len(named):
             warnings.warn(f"Only {holders} patient(s) hold '{name}', so it cannot reach every set.", stacklevel=2)

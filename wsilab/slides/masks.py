@@ -112,9 +112,10 @@ class MaskFile:
 # %% ../../nbs/slides/masks.ipynb #c06
 def _blank_beyond(raster: Raster, size: Size, factor: int) -> bool:
     (width, height), (columns, rows) = raster.size, (-(-length // factor) for length in size)
-    margins = (np.arange(columns, width), np.arange(height)), (np.arange(width), np.arange(rows, height))
+    across, down = np.arange(width, dtype=np.float64), np.arange(height, dtype=np.float64)
+    margins = (across[columns:], down), (across, down[rows:])
     parts = [
-        raster.under(xs[:: 1 + len(xs) // 4096] + 0.5, ys[:: 1 + len(ys) // 4096] + 0.5)
+        raster.under(xs[:: 1 + len(xs) // 4096], ys[:: 1 + len(ys) // 4096])
         for xs, ys in margins
         if len(xs) and len(ys)
     ]
@@ -136,8 +137,8 @@ def fit_mask(file: MaskFile, size: Size, mpp: float | None) -> Factors:
         readings = [one for one in (*padded, *readings) if abs(one[0] * mpp / file.mpp - 1) < 0.01][:1] or readings
     if len(readings) > 1:
         raise WsilabError(
-            f"{sizes}. That may be its slide made {readings[0][0]} times smaller and padded, or {readings[1][0]:.3g} times "
-            "smaller. Crop off any padding, or save it as PNG if it has none."
+            f"{sizes}. It may be {readings[0][0]} times smaller than its slide and padded, or {readings[1][0]:.3g} "
+            "times smaller. Crop off any padding, or save it as PNG if it has none."
         )
     if not readings:
         raise WsilabError(

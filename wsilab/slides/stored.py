@@ -175,7 +175,9 @@ def open_tiff(path: Path, blank: int) -> Stored:
             levels=tuple(levels),
             tiled=first.is_tiled,
             alpha=any(first.extrasamples),
-            pages=1 if tiff.is_ome else sum(page.shape == first.shape and not page.is_reduced for page in tiff.pages),
+            pages=1
+            if tiff.is_ome
+            else sum(page.shape == first.shape and not getattr(page, "is_reduced", False) for page in tiff.pages),
             lossy=bool(_LOSSY.search(compression)),
             palette=(first.colormap.T >> 8).astype(np.uint8) if colours == "PALETTE" else None,
             mpp=_stated_mpp(tiff, first),

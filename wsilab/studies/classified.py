@@ -18,13 +18,13 @@ import pandas as pd
 from ..core.errors import WsilabError, listed, refuse
 from ..core.files import write_json, writing
 from ..core.records import Record
-from ..core.tables import write_table
+from ..core.tables import table_digest, write_table
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..scoring.confusion import by_class, confusion, overall
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort
 from ..slides.raster import Pixels
-from .folder import check_free
+from .folder import check_free, refuse_changes
 
 if TYPE_CHECKING:
     from wsilab.models.saved import Model
@@ -38,6 +38,8 @@ class Classified(Record):
     """A finished scoring. `split` is the one that the report is about."""
 
     classes: tuple[str, ...]  # the model's, then any others that the labels have
+    model: str  # its fingerprint
+    patches: str  # a hash
     split: str
     generated: bool
     notes: tuple[str, ...]
@@ -69,6 +71,10 @@ def score_patches(
     scores = with_calls(
         patches.drop(columns=["fingerprint", "slide_fingerprint"]).reset_index(drop=True), probabilities, classes
     )
+    if lost := len(patches) - len(scores):
+        notes = [*notes, f"{lost:,} patches lie on damaged tiles, and are not scored."]
+    if scores.empty:
+        raise WsilabError("No held-out patch could be read: all lie on damaged tiles.")
     figures = {split: _figures(rows, classes) for split, rows in scores.groupby(scores["split"].astype(str))}
     split = "test" if "test" in figures else "validation"
     mistakes = worst_mistakes(scores[scores["split"] == split])
@@ -78,7 +84,14 @@ def score_patches(
     write_table(out / "scores.parquet", scores)
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
     generated = source.generated or model.card.generated
-    Classified(classes=classes, split=split, generated=generated, notes=tuple(notes)).save(out / CLASSIFIED_FILE)
+    Classified(
+        classes=classes,
+        model=model.fingerprint,
+        patches=table_digest(patches),
+        split=split,
+        generated=generated,
+        notes=tuple(notes),
+    ).save(out / CLASSIFIED_FILE)
     return scores
 
 # %% ../../nbs/studies/classified.ipynb #c05
@@ -125,6 +138,10 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
         ).any(),
         f"The model has no class {lacking}; those count as mistakes.": not known.all(),
     }
+    if (out / CLASSIFIED_FILE).exists():
+        before = Classified.load(out / CLASSIFIED_FILE)
+        differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches[~seen]))
+        refuse_changes(out, "evaluation", ["The model or the patches differ."] * differs)
     return score_patches(model, source, patches[~seen], out, [note for note, holds in notes.items() if holds])
 
 

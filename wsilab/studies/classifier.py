@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from ..core.errors import WsilabError, listed
 from ..core.files import digest
 from ..core.records import Record
+from ..core.tables import table_digest
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import checked_cohort
@@ -133,7 +133,7 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
     )
     record = Classifier(
         settings=settings.model_copy(update={"size": source.size}).settled(),
-        patches=digest(int(np.sum(pd.util.hash_pandas_object(patches, index=False).to_numpy())), source.scale.mpp),
+        patches=digest(table_digest(patches), source.scale.mpp),
         counts=counts.to_dict("index"),
         notes=tuple(notes),
     )

@@ -16,7 +16,7 @@ from ..core.files import relative, write_json
 from ..scoring.metrics import measure
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
-from .folder import Scored, SlideFacts, check_free
+from .folder import Scored, SlideFacts, check_free, refuse_changes
 from .results import Results
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ EVALUATION_FILE = "evaluation.json"
 class Evaluation(Scored):
     """A finished evaluation."""
 
+    model: str  # its fingerprint
     scale: Scale
     region: int
     validated: bool  # whether some of the slides chose the model's epoch
@@ -51,14 +52,19 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         generated=cohort.generated or model.card.generated,
         slides={labelled.name: SlideFacts.of(labelled) for labelled in tested},
         splits=dict.fromkeys(tested.slides, "test"),
+        model=model.fingerprint,
         scale=model.card.scale,
         region=model.card.size // 2,
         validated=any(labelled.fingerprints()[0] in model.card.validated_on for labelled in tested),
         metrics={},
     )
+    before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
+    refuse_changes(
+        out,
+        "evaluation",
+        ["The model or the slides differ."] * ((before.model, before.slides) != (started.model, started.slides)),
+    )
     started.save(out / EVALUATION_FILE)
-    for name in ("metrics.json", "report.html"):  # they would speak of an earlier evaluation
-        (out / name).unlink(missing_ok=True)
     metrics = measure(score_slides(model, tested, started.splits, out))
     started.model_copy(update={"metrics": metrics}).save(out / EVALUATION_FILE)
     write_json(out / "metrics.json", metrics)

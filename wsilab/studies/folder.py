@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import WsilabError, listed
+from ..core.files import digest
 from ..core.records import Record
 from ..patches.sampling import Arm
 from ..slides.labelled import LabelledSlide
@@ -65,10 +66,16 @@ class Study(Scored):
     patches: dict[str, dict[str, int]]  # split -> category -> patches
     pixels: dict[str, tuple[int, ...]]  # slide -> output pixels of each class
 
+    @property
+    def identity(self) -> str:
+        """A hash of all that makes runs comparable. Where the cohort lies is no part of it."""
+        return digest(self.model_dump(mode="json", include={"settings", "slides", "splits"}))
+
 
 class Result(Record):
     """A finished run."""
 
+    study: str  # its study's `identity`
     arm: Arm
     seed: int
     cancer_patients: int  # whose cancer it trained on

@@ -46,12 +46,17 @@ class _OwnKernel(AsyncKernelManager):
 
 class _Lines(io.TextIOBase):
     def __init__(self, show: Callable[[str], None]) -> None:
-        self.show, self.unfinished = show, ""
+        self.show, self.unfinished, self.warned = show, "", set[str]()
 
     def write(self, text: str) -> int:
         *lines, self.unfinished = (self.unfinished + text).split("\n")
         for line in filter(str.strip, lines):
-            self.show(line)
+            if warning := re.search(r":\d+: UserWarning: (.*)", line):
+                if warning[1] not in self.warned:
+                    self.show(f"Warning: {warning[1]}")
+                self.warned.add(warning[1])
+            elif not line.startswith("  warnings.warn("):
+                self.show(line)
         return len(text)
 
 

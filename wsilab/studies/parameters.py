@@ -70,10 +70,12 @@ def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], r
         if name in given:
             raise WsilabError(f"`{name}` is a parameter of one run's notebook. For a study, use {option}.")
     rest = dict(given)
-    named, plural, seeds = (rest.pop(name, None) for name in ("distribution", "distributions", "seeds"))
+    if "distributions" in rest and "distribution" not in rest:
+        rest["distribution"] = rest.pop("distributions")
+    named, seeds = rest.pop("distribution", None), rest.pop("seeds", None)
     settings = study_settings(rest)
     named, seeds = (
-        named or plural or list(settings.usual_distributions),
+        named or list(settings.usual_distributions),
         str(settings.usual_seeds if seeds is None else seeds),
     )
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):

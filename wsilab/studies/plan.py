@@ -38,6 +38,11 @@ def _splits(cohort: Cohort, pixels: pd.DataFrame, settings: Settings) -> dict[st
     wanted = [] if "test" in given else ["test"]
     wanted += ["validation"] if settings.validation == "patients" and "validation" not in given else []
     sets = sets.replace("", "train")
+    if (sets == "train").sum() <= len(wanted):
+        raise WsilabError(
+            f"{cohort.path} has too few training patients to hold out some for {' and '.join(wanted)}. "
+            "Add patients or, for a trial, use `-p validation patches`."
+        )
     for name in wanted:
         with warnings.catch_warnings(action="ignore"):  # `cautions` speaks of sets without cancer
             sets = hold_out_patients(counts, sets, [name])

@@ -46,7 +46,9 @@ def cautions(study: Study, arms: Sequence[Arm]) -> Iterator[str]:
     for arm in arms:
         cancer = arm.counts["cancer"] + arm.counts.get("mixed", 0)
         if cancer < FEW_CANCER_PATCHES or cancer < FEW_CANCER_SHARE * arm.total:
-            remedy = "7:1:1 would give it more" if cancer < arm.total // 9 else "A larger total would give it more"
+            remedy = (
+                "7:1:1 would give it more" if cancer < arm.total // 9 else "A smaller `stride` allows a larger total"
+            )
             yield f"{arm.name} gets only {cancer:,} cancer patches of {arm.total:,}. {remedy}."
     for split, loss in {"test": "most metrics are undefined", "validation": "they cannot show what is missed"}.items():
         slides = [study.slides[name] for name in study.slides if study.splits[name] == split]

@@ -6,6 +6,7 @@
 __all__ = ['Facts', 'Digest', 'Results', 'StudyResults', 'load_study']
 
 # %% ../../nbs/studies/results.ipynb #c02
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,12 +19,12 @@ from numpy.typing import NDArray
 from ..core.errors import WsilabError
 from ..core.files import file_name
 from ..patches.sampling import Arm
-from ..scoring.maps import CoarseMap
+from ..scoring.maps import DAMAGE_FILE, CoarseMap
 from ..scoring.metrics import METRICS, curves
 from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
 from ..slides.slide import slide_fingerprint
-from .folder import ERROR_FILE, RESULT_FILE, STUDY_FILE, Result, Scored, Study
+from .folder import ERROR_FILE, RESULT_FILE, STUDY_FILE, Result, Scored, Study, run_folder
 
 # %% ../../nbs/studies/results.ipynb #c03
 Facts = TypeVar("Facts", bound=Scored, covariant=True)
@@ -58,6 +59,13 @@ class Results(Generic[Facts]):
         """Return a run's coarse map of a validation or test slide."""
         return CoarseMap.load(self.folder / run / "maps" / f"{file_name(slide)}.npz")
 
+    def damage(self) -> dict[str, float]:
+        """Return the largest share of each damaged test slide's labelled pixels that a run could not score."""
+        shares = pd.DataFrame(
+            [json.loads((self.folder / run / DAMAGE_FILE).read_bytes()) for run in self.runs["folder"]]
+        )
+        return {name: share for name, share in shares.max().items() if name in self.tested}
+
     @property
     def tested(self) -> list[str]:
         """The names of the test slides."""
@@ -91,10 +99,10 @@ class Results(Generic[Facts]):
 # %% ../../nbs/studies/results.ipynb #c05
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StudyResults(Results[Study]):
-    """A study's results, with each arm's finished runs and the cause for each unfinished one."""
+    """A study's results, with each arm's finished runs and the cause for each run that is left out."""
 
     arms: list[tuple[Arm, list[Result]]]
-    unfinished: dict[str, str]
+    left_out: dict[str, str]
 
 
 def _place(run: Result) -> tuple[bool, int, str, int]:
@@ -107,13 +115,17 @@ def load_study(folder: Path) -> StudyResults:
         raise WsilabError(
             f"{folder} holds no study: it has no {STUDY_FILE}. Give the folder that was the study's `out`."
         )
-    study, finished, unfinished = Study.load(folder / STUDY_FILE), {}, {}
+    study, finished, left_out = Study.load(folder / STUDY_FILE), {}, {}
     for run in sorted(folder.glob("runs/*-seed-*/")):
-        if (run / RESULT_FILE).exists():
-            finished[f"runs/{run.name}"] = Result.load(run / RESULT_FILE)
-        else:
+        if not (run / RESULT_FILE).exists():
             error = run / ERROR_FILE
-            unfinished[run.name] = error.read_text(encoding="utf-8") if error.exists() else "Not finished."
+            left_out[run.name] = error.read_text(encoding="utf-8") if error.exists() else "Not finished."
+        elif (result := Result.load(run / RESULT_FILE)).study != study.identity:
+            left_out[run.name] = "It is a run of another study."
+        elif run != run_folder(folder, result.arm.name, result.seed):
+            left_out[run.name] = "It is a copy of a run, or has been renamed."
+        else:
+            finished[f"runs/{run.name}"] = result
     if not finished:
         raise WsilabError(f"No run in {folder} has finished, so there is nothing to report yet.")
     ordered = sorted(finished.items(), key=lambda run: _place(run[1]))
@@ -126,5 +138,5 @@ def load_study(folder: Path) -> StudyResults:
         scale=Scale(mpp=study.mpp, downsample=study.settings.downsample or 1),
         region=study.settings.size // 2,
         arms=[(arm, [one for _, one in ordered if one.arm.name == name]) for name, arm in arms.items()],
-        unfinished=unfinished,
+        left_out=left_out,
     )

@@ -59,12 +59,13 @@ def model_for(plan: Plan, trained: Network) -> Model:
 
 
 def finish_run(
-    folder: Path, arm: Arm, seed: int, patches: pd.DataFrame, history: pd.DataFrame, scores: pd.DataFrame
+    plan: Plan, folder: Path, arm: Arm, seed: int, patches: pd.DataFrame, history: pd.DataFrame, scores: pd.DataFrame
 ) -> Result:
     """Store what a run trained on and how it did, and mark it finished."""
     write_table(folder / "patches.parquet", patches)
     write_table(folder / "history.csv", history)
     result = Result(
+        study=plan.study.identity,
         arm=arm,
         seed=seed,
         cancer_patients=cancer_patients(patches),

@@ -51,12 +51,15 @@ def find(runs: pd.DataFrame, metric: str) -> Finding:
     name, means = METRICS[metric], runs.groupby("distribution", sort=False)[metric].mean()
     if len(means) == 1:
         return _alone(runs, metric)
+    defined = runs.groupby("distribution", sort=False)[metric].count()
+    aside = list(defined.index[defined < 2]) if (defined >= 2).sum() >= 2 else []
+    means = means.drop(aside)
     if means.isna().any():
         return Finding(
             f"No comparison: {name} is undefined for {listed(means.index[means.isna()])}.",
             "That happens when no region is called cancer, or when the test slides hold none.",
         )
-    pairs = compare(runs).query("metric == @metric")
+    pairs = compare(runs).query("metric == @metric and arm not in @aside and against not in @aside")
     turned = pairs.assign(
         arm=pairs["against"],
         against=pairs["arm"],
@@ -82,6 +85,10 @@ def find(runs: pd.DataFrame, metric: str) -> Finding:
     )
     if len(means) > 2:
         detail += f" Of the {len(means) - 1} other arms, {rival} is the hardest to tell from {best}."
+        if lead["low"] <= 0 and (worse := pairs.query("arm == @best and low > 0")["against"].tolist()):
+            detail += f" Clearly worse than {best}: {listed(worse)}."
+    if aside:
+        detail += f" Set aside, with a defined {name} in fewer than two runs: {listed(aside)}."
     if len(paired) < runs.loc[runs["distribution"].isin([best, rival]), "seed"].nunique():
         detail += f" Seeds without a {name} for both arms are left out."
     if lead["low"] > 0:
@@ -92,7 +99,7 @@ def find(runs: pd.DataFrame, metric: str) -> Finding:
         )
     return Finding(f"No clear difference between {best} and {rival} in {name}.", detail)
 
-# %% ../../nbs/views/finding.ipynb #c09
+# %% ../../nbs/views/finding.ipynb #c11
 def evaluation_finding(metrics: Mapping[str, float]) -> Finding:
     """Sum up one U-Net's figures."""
     headline, detail = (

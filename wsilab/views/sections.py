@@ -33,9 +33,11 @@ def scored_on(results: Results[Scored]) -> str:
 
 
 def show_notes(page: Page, results: Results[Scored]) -> None:
-    """Say if the tissue is not real, or the slides are not to be found."""
+    """Say if the tissue is not real, or slides are damaged or not to be found."""
     if results.facts.generated:
         page.note(GENERATED)
+    if damage := [f"{name} ({share:.1%})" for name, share in results.damage().items()]:
+        page.note(f"Part of what is labelled lies on damaged tiles, and is not scored: {listed(damage)}.")
     if lost := [name for name in results.tested if name not in results.slides]:
         page.note(f"No tissue is shown for {listed(lost)}: the cohort {results.facts.cohort} has moved or changed.")
 

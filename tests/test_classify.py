@@ -1,0 +1,142 @@
+"""The classifier's whole path, through real kernels."""
+
+import json
+import shutil
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+from making import noise, options, small_cohort, write_png, wsilab
+from PIL import Image
+
+from wsilab import load_model
+from wsilab.models.decoding import classify
+from wsilab.patches.sources import folder_source
+from wsilab.studies.classifier import plan_classifier
+from wsilab.studies.notebooks import lab_notebook
+from wsilab.studies.settings import ClassifierSettings
+
+TINY = {
+    "preset": "quick",
+    "size": 32,
+    "weights": "random",
+    "epochs": 2,
+    "batch_size": 8,
+    "max_per_class": 32,
+    "networks": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    done = wsilab("classify", small_cohort(folder / "cohort"), "--out", folder / "out", *options(TINY))
+    assert (done.status, done.err) == (0, "")
+    return folder
+
+
+def patch_folder(folder, names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_png(folder / name, noise(32, 32, number))
+    return folder
+
+
+def test_the_notebook_has_each_setting_as_a_parameter():
+    defaults = {}
+    exec(nbformat.read(lab_notebook("classify"), 4).cells[1].source, {}, defaults)
+    assert set(defaults) == {"cohort", "out", *ClassifierSettings.model_fields}
+
+
+def test_the_best_network_is_kept_and_no_patient_is_in_two_sets(home):
+    history, patches = pd.read_csv(home / "out/history.csv"), pd.read_parquet(home / "out/patches.parquet")
+    assert history["whole_validation_loss"].nunique() == 2
+    assert history.loc[history["kept"], "whole_validation_loss"].iloc[0] == history["whole_validation_loss"].min()
+    assert patches.groupby("patient")["split"].nunique().max() == 1
+    assert patches[patches["drawn"]].groupby(["split", "class"]).size().to_dict() == {
+        ("train", name): 32 for name in ("other", "cancer", "normal")
+    }
+    assert not list(home.glob("out/state*"))
+    assert "3 patients" in (home / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_the_same_command_trains_nothing_and_another_is_refused(home):
+    command = ["classify", home / "cohort", "--out", home / "out"]
+    before = (home / "out/model.keras").stat().st_mtime_ns
+    assert "already trained" in wsilab(*command, *options(TINY)).out
+    assert "`epochs` is 2 there, not 3" in wsilab(*command, *options({**TINY, "epochs": 3})).err
+    assert wsilab("evaluate", home / "out/model.keras", home / "cohort", "--out", home / "out").status == 1
+    assert (home / "out/model.keras").stat().st_mtime_ns == before
+
+
+def test_evaluate_repeats_the_test_figures_and_predict_the_cells(home, tmp_path):
+    model = home / "out/model.keras"
+    assert wsilab("evaluate", model, home / "cohort", "--out", tmp_path / "scored").status == 0
+    first, again = (json.loads((folder / "metrics.json").read_text()) for folder in (home / "out", tmp_path / "scored"))
+    assert first["confusion"] == again["confusion"]
+    assert first["roc_auc"] == pytest.approx(again["roc_auc"], abs=1e-4)
+
+    done = wsilab(
+        "predict", model, home / "cohort/s6.tif", "--out", tmp_path, "--smooth", "gaussian", "--min-region", 2
+    )
+    assert (done.status, done.err) == (0, "")
+    image, cells = Image.open(tmp_path / "s6.classes.png"), pd.read_csv(tmp_path / "s6.cells.csv")
+    assert (image.mode, image.size, Image.open(tmp_path / "s6.smoothed.png").size) == ("P", (8, 7), (8, 7))
+    assert (
+        pd.read_csv(tmp_path / "s6.legend.csv").set_index("value").loc[np.ravel(image), "class"].tolist()
+        == cells["detected"].tolist()
+    )
+    both = pd.read_parquet(home / "out/scores.parquet").merge(cells, on=["slide", "x", "y"])
+    assert len(both) > 20
+    assert both["p_cancer_x"].tolist() == pytest.approx(both["p_cancer_y"].tolist(), abs=1e-4)
+
+
+def test_extracted_files_are_the_same_patches_with_the_same_patients(home, tmp_path):
+    wsilab("extract", home / "cohort", "--out", tmp_path / "patches", "--size", 32)
+    sources = {"slides": home / "cohort", "files": tmp_path / "patches"}
+    plans = [plan_classifier(path, ClassifierSettings(size=32), tmp_path / name) for name, path in sources.items()]
+    assert plans[0].record.counts == plans[1].record.counts
+    model = load_model(home / "out/model.keras")
+    slides, files = (
+        np.sort(classify(model, plan.source.examples(plan.of("validation"), plan.classes)), axis=0) for plan in plans
+    )
+    np.testing.assert_allclose(slides, files, atol=1e-4)
+
+    for name in ("s5", "s6", "=free"):
+        shutil.rmtree(tmp_path / "patches" / name)
+    assert (
+        "would flatter it"
+        in wsilab("evaluate", home / "out/model.keras", tmp_path / "patches", "--out", tmp_path / "x").err
+    )
+
+
+def test_folders_named_as_splits_are_kept_and_copies_are_left_out(tmp_path):
+    names = [
+        f"{split}/{name}/{n}.{suffix}"
+        for split in ("Train", "valid")
+        for name in ("0", "1")
+        for n, suffix in enumerate(["png", "jpg", "tif"])
+    ]
+    folder = patch_folder(tmp_path / "patches", [*names, "valid/1/.hidden.png"])
+    shutil.copy(folder / "Train/0/0.png", folder / "valid/0/copy.png")
+    plan = plan_classifier(folder, ClassifierSettings(), tmp_path / "out")
+    assert plan.record.counts == {name: {"train": 3, "validation": 3} for name in "01"}
+    assert "1 held-out patches are copies" in repr(plan)
+    assert folder_source(folder).glass is None
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "message"),
+    [
+        (["a/1.png", "b/1.png"], {}, "without a leak"),
+        (["train/a/1.png", "valid/a/1.png"], {}, "needs 2 to 250 classes"),
+        (["train/a/1.png", "train/b/1.png", "valid/a/1.png"], {"size": 64}, "already cut, at 32 px"),
+        (["train/a/1.png", "train/b/1.png", "valid/a/1.png"], {"weights": "none.safetensors"}, "`weights` must be"),
+        (["train/a/1.png"], {"network": 2}, "Did you mean 'networks'?"),
+    ],
+)
+def test_what_classify_refuses(tmp_path, names, settings, message):
+    done = wsilab("classify", patch_folder(tmp_path / "patches", names), "--out", tmp_path / "out", *options(settings))
+    assert done.status == 1
+    assert message in done.err
