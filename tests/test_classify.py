@@ -23,7 +23,7 @@ TINY = {
     "weights": "random",
     "epochs": 2,
     "batch_size": 8,
-    "max_per_class": 32,
+    "max_per_class": 24,
     "networks": 2,
 }
 
@@ -55,7 +55,7 @@ def test_the_best_network_is_kept_and_no_patient_is_in_two_sets(home):
     assert history.loc[history["kept"], "whole_validation_loss"].iloc[0] == history["whole_validation_loss"].min()
     assert patches.groupby("patient")["split"].nunique().max() == 1
     assert patches[patches["drawn"]].groupby(["split", "class"]).size().to_dict() == {
-        ("train", name): 32 for name in ("other", "cancer", "normal")
+        ("train", name): 24 for name in ("other", "cancer", "normal")
     }
     assert not list(home.glob("out/state*"))
     assert "3 patients" in (home / "out/report.html").read_text(encoding="utf-8")

@@ -1,10 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from wsilab.slides.demo import demo_cohort
 from wsilab.slides.description import Description
 from wsilab.slides.table import Row
-from wsilab.studies.settings import Settings, study_settings
+from wsilab.studies.settings import ClassifierSettings, Settings, resolve_settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -18,15 +20,16 @@ def test_every_key_and_column_of_a_cohort_is_documented():
     assert {*Description.model_fields, *Row.model_fields} <= set(rows_of("slides.md"))
 
 
-def test_the_table_of_settings_shows_the_presets():
-    rows = rows_of("studies.md")
-    assert set(Settings.model_fields) - set(rows) == {"preset"}
+@pytest.mark.parametrize(("page", "kind"), [("studies.md", Settings), ("classifier.md", ClassifierSettings)])
+def test_the_table_of_settings_shows_the_presets(page, kind):
+    rows = rows_of(page)
+    assert set(kind.model_fields) - set(rows) == {"preset"}
     for column, preset in enumerate(["standard", "quick", "paper"], 1):
-        settings = study_settings({"preset": preset})
-        for name, value in settings.model_dump(exclude={"preset", "stride"}, exclude_none=True).items():
+        for name, value in (
+            resolve_settings({"preset": preset}, kind).model_dump(exclude={"preset"}, exclude_none=True).items()
+        ):
             shown = rows[name][column].replace(",", "")
             assert shown == str(value).lower() or float(shown) == value, (preset, name)
-    assert len(Settings.PRESETS) == 3
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch):
