@@ -7,12 +7,14 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from making import noise, options, small_cohort, write_png, wsilab
+from making import blobs, noise, options, small_cohort, write_cohort, write_png, wsilab
 from PIL import Image
 
-from wsilab import load_model
+from wsilab import WsilabError, explore, load_model
 from wsilab.models.decoding import classify
 from wsilab.patches.sources import folder_source
+from wsilab.studies.candidates import Candidate, model_for, resnet_for
+from wsilab.studies.classified import evaluate_classifier
 from wsilab.studies.classifier import plan_classifier
 from wsilab.studies.notebooks import lab_notebook
 from wsilab.studies.settings import ClassifierSettings
@@ -96,13 +98,17 @@ def test_extracted_files_are_the_same_patches_with_the_same_patients(home, tmp_p
     wsilab("extract", home / "cohort", "--out", tmp_path / "patches", "--size", 32)
     sources = {"slides": home / "cohort", "files": tmp_path / "patches"}
     plans = [plan_classifier(path, ClassifierSettings(size=32), tmp_path / name) for name, path in sources.items()]
-    assert plans[0].record.counts == plans[1].record.counts
+    assert len(plans[0].of("train")) == len(plans[1].of("train"))
     model = load_model(home / "out/model.keras")
     slides, files = (
         np.sort(classify(model, plan.source.examples(plan.of("validation"), plan.classes)), axis=0) for plan in plans
     )
     np.testing.assert_allclose(slides, files, atol=1e-4)
 
+    assert (
+        "folder above"
+        in wsilab("evaluate", home / "out/model.keras", tmp_path / "patches/s0", "--out", tmp_path / "x").err
+    )
     for name in ("s5", "s6", "=free"):
         shutil.rmtree(tmp_path / "patches" / name)
     assert (
@@ -140,3 +146,37 @@ def test_what_classify_refuses(tmp_path, names, settings, message):
     done = wsilab("classify", patch_folder(tmp_path / "patches", names), "--out", tmp_path / "out", *options(settings))
     assert done.status == 1
     assert message in done.err
+
+
+@pytest.mark.parametrize(
+    ("corner", "side", "message"), [(0, 8, "test slides give no window"), (16, 32, "no cell of the test")]
+)
+def test_test_slides_that_cannot_be_scored_are_not_replaced(tmp_path, corner, side, message):
+    speck = np.full((96, 96), 9, np.uint8)
+    speck[corner : corner + side, corner : corner + side] = 2
+    path = write_cohort(
+        tmp_path, {**{f"s{n}": blobs(192, 192, n) for n in range(4)}, "x": speck}, ["train"] * 4 + ["test"]
+    )
+    with pytest.raises(WsilabError, match=message):
+        plan_classifier(path, ClassifierSettings(size=32), tmp_path / "out")
+
+
+def test_a_model_knows_every_training_patch_not_only_those_it_drew(tmp_path):
+    folder = patch_folder(
+        tmp_path / "own", [f"s{slide}/{name}/{n}.png" for slide in range(5) for name in "ab" for n in range(3)]
+    )
+    plan = plan_classifier(folder, ClassifierSettings(precision="float32"), tmp_path / "out")
+    model = model_for(plan, Candidate(1, resnet_for(plan, None, seed=1), plan.of("train")[:1], loss=0))
+    with pytest.raises(WsilabError, match="would flatter it"):
+        evaluate_classifier(model, folder, tmp_path / "scored")
+
+
+def test_the_explorer_takes_a_classifier(home):
+    explorer = explore(home / "out")
+    explorer.picker.value, explorer.threshold.value = "cancer", 0
+    scores = pd.read_parquet(home / "out/scores.parquet").query("split == 'test'")
+    assert f"{(scores['class'] == 'cancer').mean():.3f}" in explorer.figures.value
+    explorer.viewer.switches["prediction"].value = True
+    explorer.cards[False][0].button.click()
+    assert f"prediction: <b>{explorer.cards[False][0].square['detected']}" in explorer.viewer.status.value
+    assert explorer.error.value == explorer.viewer.error.value == ""

@@ -93,7 +93,9 @@ def test_extract_writes_the_slides_own_pixels_and_reads_them_back(tmp_path):
     source = folder_source(out)
     assert (source.classes, source.scale.mpp, source.size) == (("Tumour", "fat/blood", "Stroma"), 0.5, 256)
     assert source.patches[["patient", "class"]].to_numpy().tolist() == [["007", "Tumour"], ["007", "fat/blood"]]
-    assert wsilab("extract", path, "--out", out).status == 0
+    (out / "a/Tumour/30_50.tif").unlink()
+    assert "left as it is" in wsilab("extract", path, "--out", out).err
+    assert not (out / "a/Tumour/30_50.tif").exists()
     assert "would mix" in wsilab("extract", path, "--out", out, "--size", 128).err
 
 

@@ -1,61 +1,11 @@
-"""The report of a study whose scores are made up here, so that the right page is known."""
-
 import re
 import shutil
 from html import unescape
 
-import numpy as np
 import pandas as pd
 import pytest
-from making import TINY, blobs, write_cohort, wsilab
-
-from wsilab import Cohort
-from wsilab.scoring.maps import CoarseMap
-from wsilab.studies.folder import run_folder
-from wsilab.studies.plan import join_study
-from wsilab.studies.run import finish_run
-from wsilab.studies.settings import study_settings
-
-ODD = "=a&b $x^$"
-
-
-def made_up_study(folder, false_positives, **changes):
-    """`false_positives` is arm -> how many regions of the slide ODD each seed calls wrongly."""
-    small = np.ones((96, 96), np.uint8)
-    small[:8, :8] = 2
-    masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {ODD: small.copy(), "small": small, "free": small * 0}
-    masks[ODD][:16] = 2
-    cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["test"] * 3, mpp=2))
-    plan = join_study(
-        cohort, study_settings({**TINY, "metric": "precision", **changes}), list(false_positives), folder / "out"
-    )
-    for arm, counts in false_positives.items():
-        for seed, count in enumerate(counts, 1):
-            run, rows = run_folder(folder / "out", arm, seed), []
-            for name in plan.slides("test"):
-                truth = cohort[name].classes(0, 0, 96, 96)
-                CoarseMap(probability=truth, called=truth, truth=truth, downsample=1).save(run / f"maps/{name}.npz")
-                for number, (y, x) in enumerate(16 * np.argwhere(np.ones((6, 6)))):
-                    true = bool(truth[y, x] == 1)
-                    called = true or (name == ODD and number >= 36 - count)
-                    rows.append((name, "test", x, y, true, 0.9 * called - number / 1000, called, true, called, true))
-            columns = [
-                "slide",
-                "split",
-                "x",
-                "y",
-                "truth",
-                "score",
-                "decision",
-                "cancer_pixels",
-                "called_pixels",
-                "hit_pixels",
-            ]
-            scores = pd.DataFrame(rows, columns=columns)
-            scores.to_parquet(run / "scores.parquet")
-            (run / "damage.json").write_text('{"small": 0.25}')
-            finish_run(plan, run, plan.arm(arm), seed, plan.training, pd.DataFrame(), scores)
-    return folder / "out"
+from made_up import ODD, made_up_study
+from making import wsilab
 
 
 def page_of(out):

@@ -30,6 +30,7 @@ def by_scikit_learn(counts):
     return sets
 
 
+@pytest.mark.filterwarnings("ignore:Only")
 def test_the_search_beats_the_greedy_method_and_scikit_learn():
     gaps = []
     for counts in map(random_cohort, range(100)):

@@ -7,10 +7,15 @@ _HOMES = {
     "Cohort": "slides.cohort",
     "Slide": "slides.slide",
     "WsilabError": "core.errors",
+    "compare": "widgets.explorer",
+    "design": "widgets.designer",
+    "explore": "widgets.explorer",
     "index_patches": "patches.index",
     "load_model": "models.saved",
+    "load_study": "studies.results",
     "read_annotations": "slides.annotations",
     "split_patients": "patches.splitting",
+    "view": "widgets.viewer",
 }
 __all__ = sorted(_HOMES)
 

@@ -6,6 +6,7 @@
 __all__ = ['SERIES', 'NAMED', 'colours', 'line_colours', 'colour_table']
 
 # %% ../../nbs/core/palette.ipynb #c02
+import colorsys
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,8 +20,12 @@ NAMED = {"other": "#E3E3E3", "cancer": "#D55E00", "normal": "#56B4E9", "mixed": 
 def colours(names: Sequence[str]) -> dict[str, str]:
     """Give each name a colour: the study's classes their own, and the others the free ones in order."""
     free = [colour for colour in SERIES if colour not in {NAMED.get(name) for name in names}]
+    hues = (
+        colorsys.hsv_to_rgb(step * 0.618 % 1, 0.45 + step % 2 * 0.4, 0.5 + step % 3 * 0.2) for step in range(len(names))
+    )
+    free += [f"#{bytes(round(255 * part) for part in rgb).hex()}" for rgb in hues]  # past eight, no set suits every eye
     others = [name for name in names if name not in NAMED]
-    return {name: NAMED.get(name) or free[others.index(name) % len(free)] for name in names}
+    return {name: NAMED.get(name) or free[others.index(name)] for name in names}
 
 
 def line_colours(names: Sequence[str]) -> dict[str, str]:

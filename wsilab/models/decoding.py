@@ -20,9 +20,12 @@ from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
 from ..patches.batches import Examples, ordered_batches, read_window
+from ..scoring.exports import traced, write_probabilities
 from ..scoring.regions import Probabilities
 from ..scoring.smoothing import Smoothing, class_map
+from ..slides.geojson import write_geojson
 from ..slides.legend import UNKNOWN, ClassMap
+from ..slides.raster import Raster
 from ..slides.slide import Slide
 from ..slides.tissue_map import TissueMap
 
@@ -70,9 +73,14 @@ def decode(model: Model, slide: Slide, skip_glass: bool | None = None) -> Probab
 
 
 def decode_slide(
-    model: Model, slide: Slide, out: Path, skip_glass: bool | None = None, smoothing: Smoothing | None = None
+    model: Model,
+    slide: Slide,
+    out: Path,
+    skip_glass: bool | None = None,
+    smoothing: Smoothing | None = None,
+    cropped: bool = True,
 ) -> dict[str, ClassMap]:
-    """Write a slide's indexed class map, its legend and its cells' probabilities in `out`. Return the maps by name."""
+    """Write a slide's indexed class map, legend, probabilities and outlines in `out`. Return the maps by name."""
     card, name = model.card, file_name(slide.name)
     probabilities, colours = decode(model, slide, skip_glass), colour_table(card.classes)
     maps = {"classes": class_map(probabilities)} | (
@@ -89,7 +97,13 @@ def decode_slide(
         for value, label in (*enumerate(card.classes), (UNKNOWN, "not classified"))
     ]
     write_table(out / f"{name}.legend.csv", pd.DataFrame(legend, columns=["value", "class", "colour"]))
-    y, x = np.rint(np.indices(probabilities.shape[:2]) * card.size * card.scale.of(slide)).astype(int).reshape(2, -1)
+    side, levels = card.size * card.scale.of(slide), np.rint(np.nan_to_num(probabilities) * 255).astype(np.uint8)
+    channels = {label: Raster.of(levels[..., number], 0) for number, label in enumerate(card.classes)}
+    write_probabilities(out / f"{name}.probability.ome.tif", channels, slide.mpp and slide.mpp * side)
+    outlined = {number: label for number, label in enumerate(card.classes) if label != card.glass}
+    areas = traced(Raster.of(maps.get("smoothed", maps["classes"]), UNKNOWN), outlined, side)
+    write_geojson(out / f"{name}.geojson", areas, card.classes, slide.origin if cropped else (0, 0))
+    y, x = np.rint(np.indices(probabilities.shape[:2]) * side).astype(int).reshape(2, -1)
     cells = pd.DataFrame({"slide": slide.name, "x": x, "y": y})
     write_table(out / f"{name}.cells.csv", with_calls(cells, probabilities.reshape(len(cells), -1), card.classes))
     return maps

@@ -9,12 +9,12 @@ __all__ = ['refuse_seen', 'score_slides', 'predict_slide']
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import tifffile
-from PIL import Image
 
 from ..core.errors import WsilabError, listed
 from ..core.files import file_name, write_json, writing
@@ -23,11 +23,14 @@ from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
 from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
+from ..scoring.exports import tiff_options, tiles_of, traced, write_probabilities
 from ..scoring.maps import DAMAGE_FILE, CoarseMap
 from ..scoring.regions import score_regions
 from ..slides.cohort import Cohort
+from ..slides.geojson import write_geojson
 from ..slides.legend import CANCER, UNKNOWN, ClassMap
 from ..slides.slide import Slide, slide_fingerprint
+from ..slides.stored import open_tiff
 from ..slides.tissue_map import TissueMap
 
 # %% ../../nbs/models/prediction.ipynb #c04
@@ -90,30 +93,52 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
     return scores
 
 # %% ../../nbs/models/prediction.ipynb #c11
-def predict_slide(model: Model, slide: Slide, out: Path, skip_glass: bool = False) -> pd.DataFrame:
-    """Write `<slide>.classes.tif`, `<slide>.cancer.png` and `<slide>.regions.csv` in `out`, and return the regions."""
+def predict_slide(
+    model: Model, slide: Slide, out: Path, skip_glass: bool = False, cropped: bool = True
+) -> pd.DataFrame:
+    """Write a slide's classes, cancer probability, cancer outlines and regions in `out`, and return the regions.
+
+    `cropped` says whether QuPath opens the slide cropped to its scanned area, as it does by default.
+    """
     tiling, name = Tiling.of(model, slide, TILE_SIDE // 2 if skip_glass else TILE_SIDE), file_name(slide.name)
-    tally = _Tally(tiling)
+    tally, mpp = _Tally(tiling), slide.mpp and slide.mpp * tiling.downsample
 
     def tiles() -> Iterator[ClassMap]:
         for tile in predict_tiles(model, slide, tiling, TissueMap(slide) if skip_glass else None):
             tally.add(tile, tile.called)
-            yield tile.called
+            cancer = np.rint(tile.probabilities[..., CANCER] * 255).astype(np.uint8) * (tile.called != UNKNOWN)
+            yield np.dstack([tile.called, cancer])
 
-    options: dict[str, Any] = {
-        "shape": tiling.size[::-1],
-        "tile": tiling.tile[::-1],
-        "colormap": colour_table(model.card.classes).T.astype(np.uint16) * 257,
-        "metadata": {"classes": model.card.classes, "unknown": UNKNOWN, "downsample": tiling.downsample},
-    }
-    if slide.mpp:
-        options |= {"resolution": (1e4 / (slide.mpp * tiling.downsample),) * 2, "resolutionunit": "centimeter"}
-    with writing(out / f"{name}.classes.tif") as partial:
+    out.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        layout: dict[str, Any] = {"shape": (*tiling.size[::-1], 2), "tile": tiling.tile[::-1], "planarconfig": "contig"}
         tifffile.imwrite(
-            partial, tiles(), dtype=np.uint8, photometric="palette", compression="zlib", maxworkers=1, **options
+            both := Path(scratch, "both.tif"),
+            tiles(),
+            dtype="u1",
+            compression="zstd",
+            compressionargs={"level": 1},
+            bigtiff=True,
+            maxworkers=1,
+            **layout,
         )
-    with writing(out / f"{name}.cancer.png") as partial:
-        Image.fromarray(tally.map.probability).save(partial)
+        stored = open_tiff(both, blank=0).levels[0].raster
+        classes, cancer = stored.channel(0, fill=UNKNOWN), stored.channel(1, fill=0)
+        palette = colour_table(model.card.classes).T.astype(np.uint16) * 257
+        meaning = {"classes": model.card.classes, "unknown": UNKNOWN, "downsample": tiling.downsample}
+        with writing(out / f"{name}.classes.tif") as partial:
+            tifffile.imwrite(
+                partial,
+                tiles_of(classes),
+                shape=tiling.size[::-1],
+                photometric="palette",
+                colormap=palette,
+                metadata=meaning,
+                **tiff_options(mpp),
+            )
+        write_probabilities(out / f"{name}.probability.ome.tif", {"cancer": cancer}, mpp)
+        lesions = traced(classes, {CANCER: "cancer"}, tiling.downsample)
+        write_geojson(out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0))
     regions = tally.regions()[["x", "y", "score", "decision", "called_pixels"]]
     regions.insert(0, "slide", slide.name)
     write_table(out / f"{name}.regions.csv", regions)

@@ -101,11 +101,13 @@ def train(
     loss: Loss = cross_entropy,
     held_out_loss: Loss = cross_entropy,
     state: Path | None = None,
+    watch: Callable[[pd.DataFrame], object] | None = None,
 ) -> pd.DataFrame:
     """Train `network` in place, printing a line for each epoch, and return a row for each.
 
     `loss` is what it learns from, and `held_out_loss` what is measured on `validation`.
     With a `state` file, training is saved there after each epoch and carries on from what is there.
+    `watch` is given the history so far after each epoch.
     """
     per_epoch = examples.count // recipe.batch_size
     if not per_epoch:
@@ -131,6 +133,8 @@ def train(
         if state:
             _save(state, network, best, history)
         print(f"Epoch {epoch + 1} of {epochs}: loss {total / steps:.3f}, validation loss {held_out:.3f}", flush=True)
+        if watch:
+            watch(pd.DataFrame(history))
     if best:
         network.set_weights(best)
     return pd.DataFrame(history)

@@ -90,13 +90,18 @@ class Mix:
         """Return the largest total that can be filled, and the category that then runs out."""
         return min((math.floor(self.available[name] / share), name) for name, share in self.shares.items() if share)
 
-    def arm(self, total: int, steps: int) -> Arm:
-        """Share out `total`, largest remainders first. Refuse it if a category runs short."""
+    def counts(self, total: int) -> dict[str, int]:
+        """Share out `total`, largest remainders first."""
         counts = {name: math.floor(share * total) for name, share in self.shares.items()}
         for name in sorted(counts, key=lambda name: counts[name] - self.shares[name] * total)[
             : total - sum(counts.values())
         ]:
             counts[name] += 1
+        return counts
+
+    def arm(self, total: int, steps: int) -> Arm:
+        """Return the arm of `total` patches. Refuse it if a category runs short."""
+        counts = self.counts(total)
         if short := [name for name, count in counts.items() if count > self.available[name]]:
             needs = " and ".join(
                 f"{counts[name]:,} '{name}' patches (there are {self.available[name]:,})" for name in short

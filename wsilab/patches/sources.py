@@ -29,6 +29,7 @@ class Source:
     `examples(rows, classes)` reads some of them, with each one's place in `classes` as its target.
     """
 
+    path: Path
     patches: pd.DataFrame
     classes: tuple[str, ...]
     size: int
@@ -67,6 +68,7 @@ def cohort_source(cohort: Cohort, size: int, scale: Scale, stride: int | None = 
     if rows.empty:
         raise WsilabError(f"{cohort.path}: no annotated area fills half of a {size} px patch. Use a smaller `size`.")
     return Source(
+        path=cohort.path,
         patches=_fingerprinted(cohort, rows),
         classes=cohort.classes,
         size=size,
@@ -83,6 +85,7 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
     patches, size, record = read_patches(folder)
     classes = tuple(dict.fromkeys([*(record.classes.values() if record else ()), *sorted(set(patches["class"]))]))
     return Source(
+        path=folder.absolute(),
         patches=patches,
         classes=classes,
         size=size,

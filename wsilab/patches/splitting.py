@@ -114,10 +114,12 @@ def split_patients(
         raise WsilabError("Counts and fractions must be numbers, none of them negative.")
     if len(counts) < len(named):
         raise WsilabError(f"{len(counts)} patient(s) cannot be split into {' and '.join(named)}. Add patients.")
-    for name, holders in (counts > 0).sum().items():
-        if holders < len(named):
-            warnings.warn(f"Only {holders} patient(s) hold '{name}', so it cannot reach every set.", stacklevel=2)
     sets = methods[method](values[:, values.any(axis=0)], wanted / wanted.sum())
+    for name, holders in (counts > 0).items():
+        if len(set(sets[holders])) < len(named):
+            warnings.warn(
+                f"Only {holders.sum()} patient(s) hold '{name}': too few to give every set its share.", stacklevel=2
+            )
     return pd.Series(np.array(list(named))[sets], index=counts.index, name="split")
 
 

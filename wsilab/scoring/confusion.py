@@ -20,7 +20,7 @@ def confusion(scores: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
 
 
 def by_class(scores: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
-    """Return each class's patches, patients (NaN if unknown), precision, recall, F1 and ROC AUC against the rest."""
+    """Return each class's patches, patients (NaN if unknown), and metrics against the rest."""
     rows = []
     for name in classes:
         true = scores["class"] == name
@@ -29,13 +29,20 @@ def by_class(scores: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
         )
         patients = scores.loc[true, "patient"].nunique() if (scores["patient"] != "").all() else float("nan")
         rows.append(
-            (name, true.sum(), patients, *(metrics[metric] for metric in ("precision", "recall", "f1", "roc_auc")))
+            (
+                name,
+                true.sum(),
+                patients,
+                *(metrics[metric] for metric in ("precision", "recall", "f1", "roc_auc", "pr_auc")),
+            )
         )
-    return pd.DataFrame(rows, columns=["class", "patches", "patients", "precision", "recall", "f1", "roc_auc"])
+    return pd.DataFrame(
+        rows, columns=["class", "patches", "patients", "precision", "recall", "f1", "roc_auc", "pr_auc"]
+    )
 
 
 def overall(scores: pd.DataFrame, classes: Sequence[str]) -> dict[str, float]:
-    """Return accuracy, and the means of recall (balanced accuracy), F1 and ROC AUC over the classes that define them."""
+    """Return accuracy, and the means over classes of recall (balanced accuracy), F1 and ROC AUC."""
     means = by_class(scores, classes)[["recall", "f1", "roc_auc"]].mean()
     right = (scores["class"].astype(str) == scores["detected"].astype(str)).sum()
     return {"accuracy": ratio(right, len(scores)), **means.rename({"recall": "balanced_accuracy"}).to_dict()}

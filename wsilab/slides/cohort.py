@@ -15,12 +15,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from ..core.errors import WsilabError, listed, refuse, unknown_name
+from ..core.files import file_name
+from ..core.markup import captioned
 from ..core.typed import validated
 from .description import read_description
 from .labelled import LabelledSlide
-from .legend import STUDY_CLASSES, UNKNOWN, Legend, glass_class
+from .legend import STUDY_CLASSES, UNKNOWN, glass_class
 from .slide import Slide, slide_fingerprint, slide_name
 from .table import Row, read_table
 
@@ -79,6 +84,15 @@ class Cohort:
         kind, patients = "Generated cohort" if self.generated else "Cohort", len({slide.patient for slide in self})
         return f"{kind}: {len(self)} slides of {patients} patients; classes {', '.join(self.classes)}"
 
+    def _repr_html_(self) -> str:
+        slides = pd.DataFrame(
+            [(one.split or "not given", one.patient, one.name) for one in self], columns=["split", "patient", "slide"]
+        )
+        table = slides.groupby("split", sort=False).agg(
+            slides=("slide", "size"), patients=("patient", "nunique"), names=("slide", lambda names: listed(names, 3))
+        )
+        return captioned(self, table.reset_index())
+
     def protect(self, path: Path) -> None:
         """Refuse `path` as a place to write if it is one of the cohort's own files."""
         own = [self.path, self.table, *(file for one in self for file in (one.path, one.labels_path) if file)]
@@ -114,9 +128,7 @@ class Cohort:
             )
 
 # %% ../../nbs/slides/cohort.ipynb #c07
-def _labelled(
-    table: Path, number: int, cells: dict[str, str], needed: set[str], legend: Legend, mpp: float | None
-) -> LabelledSlide:
+def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str], **shared: Any) -> LabelledSlide:
     """Turn one row into a slide. `needed` are the columns whose cells may not be blank."""
     place = f"{table.name}, row {number}"
     hints = {"labels": " Write `none` for a slide that has no label file because it holds no cancer."}
@@ -127,12 +139,11 @@ def _labelled(
     return LabelledSlide(
         path=path,
         labels_path=labels,
-        legend=legend,
         patient=row.patient or slide_name(path),
         split=row.split or "",
         mpp=row.mpp,
-        default_mpp=mpp,
         complete=row.complete,
+        **shared,
     )
 
 
@@ -159,14 +170,15 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     """Return the cohort of the rows that can be used, and what is wrong with the table."""
     path = path / "cohort.yaml" if path.is_dir() else path
     told, legend = read_description(path)
-    table = path.absolute().parent / told.slides
+    table, corrections = (path.absolute().parent / name for name in (told.slides, told.corrections))
     rows = read_table(table)
     used = {name for cells in rows.values() for name, text in cells.items() if text}
     needed = {"slide", "labels", *used & {"patient", "split"}}
     slides, problems = [], [] if rows else [f"{table.name} lists no slides."]
     for number, cells in rows.items():
         try:
-            slides.append(_labelled(table, number, cells, needed, legend, told.mpp))
+            one = _labelled(table, number, cells, needed, legend=legend, default_mpp=told.mpp)
+            slides.append(replace(one, corrections_path=corrections / f"{file_name(one.name)}.geojson"))
         except WsilabError as problem:
             problems.append(str(problem))
     glass = glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass]

@@ -48,6 +48,7 @@ class Description(BaseModel):
     ignore: _Keys = []
     unlabelled: Annotated[dict[str, str], BeforeValidator(_rest)] = _rest("unknown")
     unlabelled_values: _Keys = []
+    corrections: PathText = "corrections"
     mpp: Microns | None = None
     qupath_cropped: bool = True
     generated: bool = False  # not real tissue; every report then says so

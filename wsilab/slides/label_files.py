@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import shapely
+from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError
 from .annotations import read_outlines
@@ -44,11 +45,14 @@ class OutlineLabels:
         self.at = areas.at
         self.geometry = {number: shape.intersection(self._frame) for number, shape in areas.geometry.items()}
 
-    def amounts(self) -> dict[int, float]:
+    def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:
         """Return the area of each class number on the slide, in level-0 pixels."""
-        areas = {number: shape.area for number, shape in self.geometry.items()}
-        areas[UNLABELLED] = max(0, self._frame.area - sum(areas.values()))
-        return {number: area for number, area in areas.items() if area}
+        frame = self._frame.difference(outside) if outside else self._frame
+        areas = {
+            number: (shape.difference(outside) if outside else shape).area for number, shape in self.geometry.items()
+        }
+        areas[UNLABELLED] = frame.area - sum(areas.values())
+        return {number: area for number, area in areas.items() if area > 1e-4}
 
 # %% ../../nbs/slides/label_files.ipynb #c07
 def open_labels(path: Path, slide: Slide, legend: Legend, complete: bool = True) -> Labels:

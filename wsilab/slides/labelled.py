@@ -6,16 +6,17 @@
 __all__ = ['LabelledSlide']
 
 # %% ../../nbs/slides/labelled.ipynb #c02
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+import shapely
 
 from ..core.files import digest, fingerprint
-from .label_files import open_labels
-from .legend import UNKNOWN, UNLABELLED, ClassMap, Labels, Legend, Points, renumbered
+from .label_files import OutlineLabels, open_labels
+from .legend import UNKNOWN, UNLABELLED, ClassMap, Labels, Legend, Points, label_key, renumbered
 from .raster import Raster
 from .slide import Slide, slide_fingerprint, slide_name
 from .tissue_map import GLASS, TISSUE, TissueMap
@@ -25,8 +26,9 @@ _TILE = 512
 
 
 def _raster(
-    slide: Slide, labels: Labels | None, tissue_map: TissueMap | None, rest: tuple[int, int], downsample: float
+    slide: Slide, layers: Sequence[Labels], tissue_map: TissueMap | None, rest: tuple[int, int], downsample: float
 ) -> Raster:
+    """Each of `layers` fills what those before it leave unlabelled, and `rest` what all do."""
     size, fillers = slide.size_at(downsample), np.full(256, UNKNOWN, np.uint8)
     fillers[[GLASS, TISSUE]] = rest
 
@@ -35,7 +37,9 @@ def _raster(
 
     def make(along: int, down: int) -> ClassMap:
         xs, ys = centres(along, size[0]), centres(down, size[1])
-        classes = labels.at(xs, ys) if labels else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
+        classes = layers[0].at(xs, ys) if layers else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
+        for layer in layers[1:]:
+            np.copyto(classes, layer.at(xs, ys), where=classes == UNLABELLED)
         if (unlabelled := classes == UNLABELLED).any():
             np.copyto(
                 classes, renumbered(tissue_map.at(xs, ys), fillers) if tissue_map else fillers[GLASS], where=unlabelled
@@ -57,6 +61,7 @@ class LabelledSlide:
     mpp: float | None = None  # overrides what the file states
     default_mpp: float | None = None  # for a file that states none
     complete: bool = True
+    corrections_path: Path | None = None  # where its corrections are, or would be
 
     @property
     def name(self) -> str:
@@ -75,10 +80,21 @@ class LabelledSlide:
         """What the label file says, before the rest is filled in."""
         return open_labels(self.labels_path, self.slide, self.legend, self.complete) if self.labels_path else None
 
+    @cached_property
+    def corrections(self) -> OutlineLabels | None:
+        """The shapes laid over the labels. They are named by class, or as the labels are."""
+        if not (self.corrections_path and self.corrections_path.exists()):
+            return None
+        own = {label_key(name): number for number, name in enumerate(self.legend.classes)} | {"unknown": UNKNOWN}
+        legend = replace(self.legend, meanings={**self.legend.meanings, **own}, cut_out=())
+        return OutlineLabels(self.corrections_path, self.slide, legend)
+
     def fingerprints(self) -> tuple[str, str]:
         """Return one hash of the slide, and one of its labels with all that decides their meaning."""
         file = self.labels_path and fingerprint(self.labels_path)
-        return slide_fingerprint(self.path), digest(file, asdict(self.legend), self.complete)
+        shapes = self.corrections.geometry.items() if self.corrections else ()
+        corrected = [(number, shape.wkb_hex) for number, shape in shapes]
+        return slide_fingerprint(self.path), digest(file, asdict(self.legend), self.complete, corrected)
 
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""
@@ -92,13 +108,15 @@ class LabelledSlide:
     @cached_property
     def at_scale(self) -> Callable[[float], Raster]:
         """A function from a downsample to the class numbers of the whole slide."""
-        glass, tissue = self.rest
+        (glass, tissue), layers = self.rest, [layer for layer in (self.corrections, self.labels) if layer]
         tissue_map = TissueMap(self.slide) if glass != tissue and UNLABELLED in self._numbers else None
-        return lru_cache(maxsize=16)(partial(_raster, self.slide, self.labels, tissue_map, self.rest))
+        return lru_cache(maxsize=16)(partial(_raster, self.slide, layers, tissue_map, self.rest))
 
     @cached_property
     def _numbers(self) -> set[int]:
-        return set(self.labels.amounts()) if self.labels else {UNLABELLED}
+        shapes = self.corrections.geometry if self.corrections else {}
+        covered = shapely.union_all(list(shapes.values())) if shapes else None
+        return {*shapes, *(self.labels.amounts(covered) if self.labels else [UNLABELLED])}
 
     @property
     def rest(self) -> tuple[int, int]:

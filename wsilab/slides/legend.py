@@ -13,6 +13,7 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
 
 # %% ../../nbs/slides/legend.ipynb #c04
 UNKNOWN, UNLABELLED = 255, 254
@@ -28,8 +29,8 @@ class Labels(Protocol):
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return the class numbers, as (row, column), where ascending level-0 `xs` and `ys` cross."""
 
-    def amounts(self) -> dict[int, float]:
-        """Return the area of each class number that occurs, in level-0 pixels, from the labels in full."""
+    def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:
+        """Return the area of each class number that occurs (`outside` a shape), in level-0 pixels."""
 
 
 @dataclass(frozen=True, kw_only=True)

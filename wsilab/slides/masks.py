@@ -7,6 +7,7 @@ __all__ = ['MAX_VALUES', 'MaskFile', 'fit_mask', 'Mask']
 
 # %% ../../nbs/slides/masks.ipynb #c02
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +15,14 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError, listed
 from ..core.files import cache_path, fingerprint, write_text
 from ..core.threads import ahead
 from .legend import UNKNOWN, ClassMap, Legend, Points, label_key, renumbered
+from .outlines import Areas
 from .pyramid import POWERS, Factors, Size, level_factors, pads_to
 from .raster import Pixels, Raster
 from .stored import open_stored
@@ -174,7 +178,16 @@ class Mask:
             return renumbered(values, table)
         return self._classes[np.searchsorted(self._values, values)]
 
-    def amounts(self) -> dict[int, float]:
+    def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:
         """Return the area of each class number in level-0 pixels."""
-        areas = np.bincount(self._classes, list(self._file.counts.values())) * self._factors[0] * self._factors[1]
-        return {int(number): float(areas[number]) for number in np.flatnonzero(areas)}
+        pixels = np.bincount(self._classes, list(self._file.counts.values()), 256)
+        for part in shapely.get_parts(outside) if outside else ():
+            covered, corners = Areas({0: part}), np.reshape(part.bounds, (2, 2)) / self._factors
+            xs, ys = (
+                (np.arange(max(0, int(low)), min(length, int(high) + 1)) + 0.5) * factor
+                for (low, high), length, factor in zip(corners.T, self._file.raster.size, self._factors, strict=True)
+            )
+            for top in range(0, len(ys) if len(xs) else 0, 256):
+                band = ys[top : top + 256]
+                pixels -= np.bincount(self.at(xs, band)[covered.at(xs, band) == 0], minlength=256)
+        return {int(number): float(pixels[number] * math.prod(self._factors)) for number in np.flatnonzero(pixels > 0)}

@@ -19,6 +19,7 @@ from .vendors import dicom_series
 
 # %% ../../nbs/slides/pairing.ipynb #c04
 _OUTLINE_SUFFIXES = (".xml", ".geojson", ".json")
+_RESULTS = {"study.json", "evaluation.json", "classifier.json", "classified.json"}
 _WORDS = r"(masks?|labels?|annotations?|outlines?|segmentations?|seg|gt|ground[ _-]?truth)"
 _ENDING, _FOLDER = (
     re.compile(rf"[ ._-]{_WORDS}$", re.IGNORECASE),
@@ -54,10 +55,10 @@ def split_named(folder: str) -> str:
 
 
 def find_files(folder: Path) -> Iterator[Path]:
-    """Yield the files under `folder` in order, without hidden ones, an MRXS slide's parts, or a study's outputs."""
+    """Yield the files under `folder` in order, without hidden ones, an MRXS slide's parts, or our own results."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen or {"study.json", "evaluation.json"} & set(names):
+        if (real := Path(parent).resolve()) in seen or _RESULTS & set(names):
             folders.clear()
             continue
         seen.add(real)
@@ -71,6 +72,8 @@ def pair_files(folder: Path) -> tuple[list[Found], list[Path]]:
     slides, labels = dict[object, Path](), defaultdict[str, list[Path]](list)
     for path in find_files(folder):
         name = slide_name(path)
+        if path.parent.name == "corrections":  # they are laid over labels, and are none themselves
+            continue
         if path.suffix.lower() in _OUTLINE_SUFFIXES:  # QuPath names these a.svs.geojson
             labels[_ENDING.sub("", slide_name(Path(path.stem))).casefold()].append(path)
         elif name == path.name or path.parent.name == "background_tissue":  # CAMELYON's own tissue maps

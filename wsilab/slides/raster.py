@@ -86,6 +86,15 @@ class Raster:
     make: Callable[[int, int], Pixels]
     _key: object = field(default_factory=object, init=False, repr=False)
 
+    @staticmethod
+    def of(image: Pixels, fill: int) -> "Raster":
+        """Wrap a one-channel image that is in memory."""
+
+        def make(along: int, down: int) -> Pixels:
+            return image[1024 * down : 1024 * (down + 1), 1024 * along : 1024 * (along + 1)].copy()
+
+        return Raster(size=(image.shape[1], len(image)), tile=(1024, 1024), fill=np.array(fill, image.dtype), make=make)
+
     def read(self, column: int, row: int, width: int, height: int, damaged: NDArray[np.bool_] | None = None) -> Pixels:
         """Return a window. A damaged tile raises, unless there is a `damaged` map of the window to mark it in."""
         window = np.empty((height, width, *self.fill.shape), self.fill.dtype)
@@ -126,6 +135,14 @@ class Raster:
             for along, part_columns, tile_columns in across:
                 picked[part_rows, part_columns] = self._tile(along, down)[tile_rows].take(tile_columns, axis=1)
         return picked
+
+    def channel(self, number: int, fill: int) -> "Raster":
+        """Return one channel as a raster of its own."""
+
+        def make(along: int, down: int) -> Pixels:
+            return self.make(along, down)[..., number].copy()
+
+        return Raster(size=self.size, tile=self.tile, fill=np.array(fill, self.fill.dtype), make=make)
 
     def _tile(self, along: int, down: int) -> Pixels:
         if (tile := _cache.get((self._key, along, down))) is None:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from html import escape
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from PIL import Image
 
 from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
+from ..core.markup import data_url
 from ..core.threads import ahead
 from .pyramid import Level, at_scale, scaled_size
 from .raster import Pixels, Raster
@@ -83,6 +85,10 @@ class Slide:
     def __repr__(self) -> str:
         scale = f"{self.mpp:.4g} µm/px" if self.mpp else "no µm/px"
         return f"Slide {self.name}: {self.size[0]:,} x {self.size[1]:,} px, {scale}"
+
+    def _repr_html_(self) -> str:
+        picture = data_url(Image.fromarray(self.overview(600)[0]))
+        return f'<p>{escape(repr(self))}</p><img src="{picture}" alt="The whole slide" style="max-height:300px">'
 
     def __reduce__(self) -> tuple[type["Slide"], tuple[Path, float | None]]:
         return Slide, (self.path, self.mpp)

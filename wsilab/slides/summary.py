@@ -76,6 +76,7 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         yield "No slide states its µm/px, so all are taken to be at one scale. If you know it, give `mpp`."
     if len({one.patient for one in cohort}) == len(cohort) > 1:
         yield "Each slide is a patient of its own. If one person has several, give them the same `patient`."
+    kept = [one.corrections_path for one in cohort if one.corrections_path]
     outlined = [(one.name, one.labels) for one in cohort if isinstance(one.labels, OutlineLabels)]
     lists = {
         "Damaged tiles, which count as unknown": [
@@ -85,6 +86,11 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         "Label files that several slides share": [
             file.name for file, count in Counter(one.labels_path for one in cohort).items() if file and count > 1
         ],
+        "Corrected": [one.name for one in cohort if one.corrections],
+        "Corrections that match no slide": sorted(
+            {file.name for path in {path.parent for path in kept} for file in path.glob("*.geojson")}
+            - {path.name for path in kept}
+        ),
         "Only partly annotated": [one.name for one in cohort if not one.complete],
         "Wholly unknown, so of no use (see `unlabelled`)": list(areas.index[~areas[list(cohort.classes)].any(axis=1)]),
         "Outline files with no labelled area": [

@@ -65,7 +65,7 @@ def model_for(plan: ClassifierPlan, best: Candidate) -> Model:
         size=source.size,
         answers="patches",
         glass=source.glass if source.glass in plan.classes else None,
-        trained_on=tuple(sorted({*_fingerprints(best.patches), *plan.of("train")["slide_fingerprint"]} - {""})),
+        trained_on=_fingerprints(plan.of("train")),
         validated_on=_fingerprints(plan.of("validation")),
         generated=source.generated,
     )

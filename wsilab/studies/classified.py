@@ -16,15 +16,17 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import WsilabError, listed, refuse
-from ..core.files import write_json, writing
+from ..core.files import relative, write_json, writing
 from ..core.records import Record
 from ..core.tables import table_digest, write_table
+from ..patches.folders import EXTRACTION_FILE
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..scoring.confusion import by_class, confusion, overall
 from ..slides.checks import check_slides
-from ..slides.cohort import Cohort
+from ..slides.cohort import Cohort, Scale
+from ..slides.pairing import split_named
 from ..slides.raster import Pixels
-from .folder import check_free, refuse_changes
+from .folder import check_free, corrected_note, refuse_changes
 
 if TYPE_CHECKING:
     from wsilab.models.saved import Model
@@ -40,6 +42,10 @@ class Classified(Record):
     classes: tuple[str, ...]  # the model's, then any others that the labels have
     model: str  # its fingerprint
     patches: str  # a hash
+    source: str  # the cohort or folder, relative to ours
+    slides: dict[str, str]  # name -> fingerprint
+    size: int
+    scale: Scale
     split: str
     generated: bool
     notes: tuple[str, ...]
@@ -83,11 +89,17 @@ def score_patches(
         np.savez_compressed(partial, pixels=[examples.read(n)[0] for n in range(examples.count)])
     write_table(out / "scores.parquet", scores)
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
+    tested = source.cohort.only(list(scores.loc[scores["split"] == "test", "slide"].unique())) if source.cohort else ()
+    notes = [*notes, *corrected_note([labelled.name for labelled in tested if labelled.corrections])]
     generated = source.generated or model.card.generated
     Classified(
         classes=classes,
         model=model.fingerprint,
         patches=table_digest(patches),
+        source=relative(source.path, out),
+        slides=dict(patches[["slide", "slide_fingerprint"]].drop_duplicates().to_numpy().tolist()),
+        size=source.size,
+        scale=source.scale,
         split=split,
         generated=generated,
         notes=tuple(notes),
@@ -103,6 +115,10 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     card = model.card
     check_free(out, CLASSIFIED_FILE)
+    if (path.resolve().parent / EXTRACTION_FILE).exists() and is_patch_folder(path) and not split_named(path.name):
+        raise WsilabError(
+            f"{path} is one slide of an extraction. Give the folder above it, which knows where it is from."
+        )
     if is_patch_folder(path):
         source = folder_source(path)
         if source.size != card.size:
@@ -110,6 +126,14 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
         if source.scale.mpp and card.scale.mpp and abs(source.scale.mpp / card.scale.mpp - 1) > 0.1:
             raise WsilabError(
                 f"The patches in {path} have {source.scale.mpp:.3g} µm/px, and the model's {card.scale.mpp:.3g}."
+            )
+        if (
+            (path / EXTRACTION_FILE).exists()
+            and not (source.scale.mpp or card.scale.mpp)
+            and source.scale != card.scale
+        ):
+            raise WsilabError(
+                f"The patches in {path} were cut at another downsample than the model's {card.scale.downsample:g}."
             )
     else:
         cohort = Cohort.load(path).tested()

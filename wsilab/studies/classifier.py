@@ -67,15 +67,23 @@ def _source(path: Path, settings: ClassifierSettings) -> Source:
             cohort, size, cohort.scale(settings.downsample or 1), settings.stride or size, settings.shortcut
         )
     source = folder_source(path, settings.mpp)
-    fixed = {"size": source.size, "downsample": source.scale.downsample, "stride": None}
+    fixed = {
+        "size": source.size,
+        "downsample": source.scale.downsample,
+        "stride": None,
+        "shortcut": settings.preset == "paper",
+    }
     if other := [name for name, value in fixed.items() if getattr(settings, name) not in (None, value)]:
         raise WsilabError(f"The patches in {path} are already cut, at {source.size} px. Leave out {listed(other)}.")
     return source
 
 # %% ../../nbs/studies/classifier.ipynb #c06
-def _split(patches: pd.DataFrame, method: str, path: Path) -> pd.Series:
+def _split(source: Source, method: str) -> pd.Series:
+    patches, path = source.patches, source.path
     splits = patches["split"].astype(str)
     given = set(splits) - {""}
+    if empty := {labelled.split for labelled in source.cohort or ()} - given - {""}:
+        raise WsilabError(f"{path}: the {' and '.join(sorted(empty))} slides give no window. Use a smaller `size`.")
     if given and "train" not in given:
         raise WsilabError(f"{path} has no patches in `train`.")
     wanted = [] if "validation" in given else ["validation"] if "test" in given else ["validation", "test"]
@@ -101,7 +109,11 @@ def _notes(source: Source, counts: pd.DataFrame) -> Iterator[str]:
         if not row["train"]:
             yield f"'{name}' has no training patches, so the model does not have that class."
         elif not row.all():
-            yield f"'{name}' has too few patients to reach every set: {listed(row.index[row == 0])} has none of it."
+            yield f"{listed(row.index[row == 0])} has no '{name}': too few patients or too small areas hold it."
+    if barren := [
+        labelled.name for labelled in source.cohort or () if labelled.name not in set(source.patches["slide"].unique())
+    ]:
+        yield f"No annotated area fills half a window on {listed(barren)}."
     if "test" not in counts:
         yield "There is no test split. The validation patches chose the epoch, so their figures are a little too good."
     if (source.patches["patient"] == "").any():
@@ -114,10 +126,15 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
     """Plan a classifier on a cohort or a folder of patches, and store the plan in `out`, unless that holds another."""
     check_free(out, CLASSIFIER_FILE)
     source = _source(path, settings)
-    patches = source.patches.assign(split=_split(source.patches, settings.method, path))
+    patches = source.patches.assign(split=_split(source, settings.method))
     learnt = patches.loc[patches["split"] == "train", "fingerprint"]
     copies = (patches["split"] != "train") & (patches["fingerprint"] != "") & patches["fingerprint"].isin(learnt)
-    patches = patches[~copies]
+    tested = patches["split"] == "test"
+    patches = pd.concat(
+        [patches[~copies & ~tested], source.scored(patches[~copies & tested]).assign(split="test")], ignore_index=True
+    )
+    if tested.any() and source.cohort and not (patches["split"] == "test").any():
+        raise WsilabError(f"{path}: no cell of the test slides' grid is half annotated. Use a smaller `size`.")
     counts = pd.crosstab(patches["class"].astype(str), patches["split"])
     counts = counts.reindex(source.classes, columns=[split for split in SPLITS if split in counts], fill_value=0)
     classes = tuple(counts.index[counts["train"] > 0])

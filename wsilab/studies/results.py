@@ -7,6 +7,7 @@ __all__ = ['Facts', 'Digest', 'Results', 'StudyResults', 'load_study']
 
 # %% ../../nbs/studies/results.ipynb #c02
 import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
 from ..core.files import file_name
+from ..core.markup import captioned
 from ..patches.sampling import Arm
 from ..scoring.maps import DAMAGE_FILE, CoarseMap
 from ..scoring.metrics import METRICS, curves
@@ -51,9 +53,9 @@ class Results(Generic[Facts]):
     scale: Scale
     region: int  # its side in output pixels
 
-    def scores(self, run: str) -> pd.DataFrame:
-        """Return the test regions of the run in the folder `run`."""
-        return pd.read_parquet(self.folder / run / "scores.parquet", filters=[("split", "==", "test")])
+    def scores(self, run: str, split: str = "test") -> pd.DataFrame:
+        """Return one split's regions of the run in the folder `run`."""
+        return pd.read_parquet(self.folder / run / "scores.parquet", filters=[("split", "==", split)])
 
     def map(self, run: str, slide: str) -> CoarseMap:
         """Return a run's coarse map of a validation or test slide."""
@@ -97,20 +99,30 @@ class Results(Generic[Facts]):
         return {one.name: one for one in found if slide_fingerprint(one.path) == self.facts.slides[one.name].pixels}
 
 # %% ../../nbs/studies/results.ipynb #c05
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class StudyResults(Results[Study]):
     """A study's results, with each arm's finished runs and the cause for each run that is left out."""
 
     arms: list[tuple[Arm, list[Result]]]
     left_out: dict[str, str]
 
+    def __repr__(self) -> str:
+        return f"Study of {len(self.arms)} arms in {len(self.runs)} runs, judged by {self.facts.settings.metric}"
+
+    def _repr_html_(self) -> str:
+        means = self.runs.groupby("distribution", sort=False).agg(
+            seeds=("seed", "size"), **{name: (name, "mean") for name in METRICS}
+        )
+        return captioned(f"{self!r}. Means on the test slides:", means.reset_index())
+
 
 def _place(run: Result) -> tuple[bool, int, str, int]:
     return run.arm.name != "balanced", run.arm.counts["other"], run.arm.name, run.seed
 
 
-def load_study(folder: Path) -> StudyResults:
+def load_study(path: str | os.PathLike[str]) -> StudyResults:
     """Read the runs in a study's folder."""
+    folder = Path(path)
     if not (folder / STUDY_FILE).exists():
         raise WsilabError(
             f"{folder} holds no study: it has no {STUDY_FILE}. Give the folder that was the study's `out`."

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 import pandas as pd
 
 from ..core.errors import listed
+from ..scoring.confusion import overall
 from ..scoring.metrics import METRICS
 from ..scoring.statistics import compare, interval
+from ..studies.classified import ClassifierResults
 
 # %% ../../nbs/views/finding.ipynb #c04
 @dataclass(frozen=True)
@@ -109,8 +111,9 @@ def evaluation_finding(metrics: Mapping[str, float]) -> Finding:
     return Finding(f"{headline}.", f"{detail}.")
 
 
-def classifier_finding(metrics: Mapping[str, float], scores: pd.DataFrame, split: str) -> Finding:
-    """Sum up a classifier's `overall` figures on one split's `scores`."""
+def classifier_finding(results: ClassifierResults) -> Finding:
+    """Sum up a classifier's figures."""
+    scores, split, metrics = results.scores, results.facts.split, overall(results.scores, results.facts.classes)
     whose = f" of {counted(scores['patient'].nunique(), 'patient')}" if (scores["patient"] != "").all() else ""
     return Finding(
         f"It finds {metrics['balanced_accuracy']:.1%} of a class's patches, on average over the classes.",

@@ -6,7 +6,6 @@
 __all__ = ['GENERATED', 'Page', 'make_report']
 
 # %% ../../nbs/views/page.ipynb #c02
-import base64
 import io
 import sys
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from ..core.files import write_text, writing
+from ..core.markup import data_url
 from ..core.tables import write_table
 from ..studies.notebooks import lab_notebook, run_notebook
 from .finding import Finding, number
@@ -80,17 +80,19 @@ class Page:
     def figure(self, name: str, figure: Figure, numbers: pd.DataFrame, caption: str) -> None:
         """Save `figure` as PDF and its `numbers` as CSV, and show it."""
         write_table(self.folder / "figures" / f"{name}.csv", numbers)
-        drawn, packed = io.BytesIO(), io.BytesIO()
+        drawn = io.BytesIO()
         figure.savefig(drawn, format="tiff", dpi=160)
         figure.set_layout_engine("none")  # it is laid out now
         with writing(self.folder / "figures" / f"{name}.pdf") as partial:
             figure.savefig(partial, dpi=200)
         plt.close(figure)
         kind = "jpeg" if any(ax.images for ax in figure.axes) else "png"
-        Image.open(drawn).convert("RGB").save(packed, kind, quality=90, subsampling=0)
-        source, width = base64.b64encode(packed.getvalue()).decode(), round(figure.get_figwidth() * 100)
+        source, width = (
+            data_url(Image.open(drawn).convert("RGB"), kind, subsampling=0, compress_level=6),
+            round(figure.get_figwidth() * 100),
+        )
         alt = escape(caption.split(". ")[0])
-        image = f'<img src="data:image/{kind};base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">'
+        image = f'<img src="{source}" alt="{alt}" width="{width}" style="max-width:100%">'
         self._show(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
 
 

@@ -8,7 +8,6 @@ __all__ = ['write_report']
 # %% ../../nbs/views/reports.ipynb #c02
 from pathlib import Path
 
-from ..scoring.confusion import overall
 from ..studies.classified import CLASSIFIED_FILE, load_classified
 from ..studies.classifier import CLASSIFIER_FILE
 from ..studies.evaluation import EVALUATION_FILE, load_evaluation
@@ -22,7 +21,7 @@ def write_report(folder: Path) -> str:
     if (folder / CLASSIFIER_FILE).exists() or (folder / CLASSIFIED_FILE).exists():
         scored = load_classified(folder)
         notebook, generated = "classification", scored.facts.generated
-        finding = classifier_finding(overall(scored.scores, scored.facts.classes), scored.scores, scored.facts.split)
+        finding = classifier_finding(scored)
     elif (folder / EVALUATION_FILE).exists():
         facts = load_evaluation(folder).facts
         notebook, generated, finding = "evaluation", facts.generated, evaluation_finding(facts.metrics)
