@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint export
+.PHONY: setup demo test test-slow bench lint export
 
 setup: .venv/.installed
 
@@ -14,13 +14,16 @@ setup: .venv/.installed
 demo: setup
 	@$(BIN)/wsilab demo data/demo
 
-# One worker and a process of its own: TensorFlow does not survive nbdev's forks.
+# One worker: TensorFlow does not survive nbdev's forks.
 test: setup
 	$(BIN)/nbdev_test --n_workers 1 --do_print
 	$(BIN)/pytest
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+bench: setup
+	$(BIN)/python benchmarks/lab.py
 
 lint: setup
 	$(BIN)/ruff format --check .

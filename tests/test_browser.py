@@ -73,7 +73,7 @@ def test_exploring_in_jupyterlab(address, tmp_path):
         page.goto(address)
         expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible(timeout=60_000)
         page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
         expect(page.locator(".leaflet-container")).to_have_count(4, timeout=120_000)
         viewer, designer, explorer = (
             page.locator(".jp-OutputArea-output > .wsilab").nth(number) for number in range(3)

@@ -26,7 +26,7 @@ def test_lymph_nodes(data, tmp_path):
 
 def test_lung(data, tmp_path):
     runs = runs_of(
-        data / "lung", tmp_path, "--seeds", 1, "--distribution", "natural", *options({"total": 5000, "epochs": 8})
+        data / "lung", tmp_path, "--seeds", 1, "--distribution", "natural", *options({"total": 5000, "epochs": 16})
     )
     assert runs["dice"].min() >= 0.80
 

@@ -1,58 +1,21 @@
 """A slide of 100,000 x 100,000 px. Run with -s to see the times."""
 
-import functools
-import io
 import math
 import subprocess
 import sys
 import time
 
-import numpy as np
 import pandas as pd
 import pytest
-import tifffile
-from making import stained
-from outline_files import annotation, asap
-from PIL import Image
+from huge import write_huge
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")]
-YAML = "slides: slides.csv\nclasses: {other: [], cancer: Tumor, normal: []}\nunlabelled: {tissue: normal, glass: other}"
 MEASURED = """
 import atexit, pathlib, re
 from wsilab.cli import main
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
 main()
 """
-
-
-def write_huge(folder, side, factors):
-    """Tissue fills the left half, and a round tumour of 70,000 vertices lies in it."""
-
-    @functools.cache
-    def tile(tissue):
-        mask = np.tile(np.arange(512) < tissue, (512, 1)).astype(int)
-        Image.fromarray(stained(mask)).save(packed := io.BytesIO(), "jpeg", quality=60)
-        return packed.getvalue()
-
-    with tifffile.TiffWriter(folder / "huge.tif", bigtiff=True) as tiff:
-        for factor in factors:
-            length, count = side // factor, math.ceil(side // factor / 512)
-            tiff.write(
-                (tile(np.clip(length // 2 - 512 * column, 0, 512)) for _ in range(count) for column in range(count)),
-                shape=(length, length, 3),
-                dtype="u1",
-                tile=(512, 512),
-                compression="jpeg",
-                subfiletype=int(factor > 1),
-                resolution=(4e4, 4e4),
-                resolutionunit="centimeter",
-                metadata=None,
-            )
-    turn = np.linspace(0, 2 * np.pi, 70_000, endpoint=False)
-    ring = side * np.stack([0.25 + 0.2 * np.cos(turn), 0.5 + 0.2 * np.sin(turn)], axis=1)
-    (folder / "huge.xml").write_text(asap(annotation("Tumor", ring.round(3).tolist())))
-    (folder / "slides.csv").write_text("slide,labels\nhuge.tif,huge.xml")
-    (folder / "cohort.yaml").write_text(YAML)
 
 
 @pytest.mark.parametrize("factors", [(1, 4, 16, 64), (1,)], ids=["pyramid", "one level"])

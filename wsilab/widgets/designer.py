@@ -139,7 +139,8 @@ class Designer(Panel):
             pen.circle((x, y), radius, _DOTS[category])
         style = f"max-width:{_MAP_SIDE}px;max-height:{_MAP_SIDE * 3 // 4}px;border:1px solid #8886"
         legend = swatches({name: _DOTS[name] for name in CATEGORIES})
-        return f'<img src="{data_url(image)}" alt="Drawn patches on the slide" style="{style}"><br>{legend}{len(here):,} drawn here'
+        picture = f'<img src="{data_url(image)}" alt="Drawn patches on the slide" style="{style}">'
+        return f"{picture}<br>{legend}{len(here):,} drawn here"
 
     def _strips(self) -> str:
         strips = []
