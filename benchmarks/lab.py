@@ -47,7 +47,7 @@ def as_mask(folder: Path) -> Path:
 
 
 def time_viewer(kind: str, cohort: Path) -> None:
-    """Jump to new places along the tumour's edge, at every zoom, with every layer on."""
+    """Jump to new places along the tumour's edge, at every zoom and between, with every layer on."""
     opened: list[Any] = []
     report(f"{kind}: first opening", [lambda: opened.append(wsilab.view(cohort))])
     [viewer] = opened
@@ -57,12 +57,15 @@ def time_viewer(kind: str, cohort: Path) -> None:
     canvas.set_trait("right", 1100)
     canvas.set_trait("bottom", 600)
 
-    def move(zoom: int, turn: float) -> None:
+    def move(zoom: float, turn: float) -> None:
         with canvas.hold_trait_notifications():
             canvas.center, canvas.zoom = [-SIDE * (0.5 + 0.2 * np.sin(turn)), SIDE * (0.25 + 0.2 * np.cos(turn))], zoom
 
     for zoom, some in zip(range(-8, 2), turns, strict=True):
-        report(f"{kind}: redraw at zoom {zoom}", (partial(move, zoom, turn) for turn in some))
+        report(
+            f"{kind}: redraw at zoom {zoom}",
+            (partial(move, zoom - number % 4 / 4, turn) for number, turn in enumerate(some)),
+        )
     assert not viewer.error.value, viewer.error.value
 
 

@@ -90,16 +90,18 @@ def test_exploring_in_jupyterlab(address, tmp_path):
             expect(found).to_be_visible()
             return found
 
-        # Switch slide; the 96 px slide is shown four times enlarged, with its centre in the middle.
+        # Switch slide; the 96 px slide is shown enlarged, with its centre in the middle.
         viewer.get_by_placeholder("Search slides").fill("free")
         expect(viewer).to_contain_text("Slide free: 96 x 96 px")
         expect(bar).to_have_text("50 µm")
         expect(place()).to_contain_text(re.compile(r"x 4[78], y 4[78] · labels: other"))
 
+        scale = canvas.locator("img").first.bounding_box()["width"] / 96
+
         # Draw a triangle, and save it as cancer.
         viewer.get_by_title("Draw a polygon").click()
-        for corner in [(-80, -80), (80, -80), (-80, 80), (-80, -80)]:
-            click_at(*corner)
+        for corner in [(-20, -20), (20, -20), (-20, 20), (-20, -20)]:
+            click_at(corner[0] * scale, corner[1] * scale)
             page.wait_for_timeout(300)
         viewer.get_by_label("class").select_option("cancer")
         viewer.get_by_role("button", name="Save").click()
@@ -122,7 +124,7 @@ def test_exploring_in_jupyterlab(address, tmp_path):
         box = canvas.bounding_box()
         page.mouse.move(box["x"] + 400, box["y"] + 200)
         page.mouse.down()
-        page.mouse.move(box["x"] + 240, box["y"] + 200, steps=8)
+        page.mouse.move(box["x"] + 400 - 40 * scale, box["y"] + 200, steps=8)
         page.wait_for_timeout(300)
         page.mouse.up()
         expect(place()).to_contain_text(re.compile(r"x 6[6-9], y 4[78]"))

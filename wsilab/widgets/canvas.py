@@ -56,16 +56,17 @@ class Canvas:
 
     def __init__(self, layers: Sequence[str], height: int) -> None:
         self.pictures = {
-            name: ipyleaflet.ImageOverlay(url=_NOTHING, bounds=[[0, 0], [0, 0]]) for name in ("slide", *layers)
+            name: ipyleaflet.ImageOverlay(url=_NOTHING, bounds=[[0, 0], [0, 0]]) for name in ("slide", *layers, "frame")
         }
-        self.outline = ipyleaflet.Rectangle(bounds=[[0, 0], [0, 0]], color="#000", weight=2, fill=False, stroke=False)
+        self.frame: Layer | None = None  # marks the place that was flown to
         self.bar, self._height = ui.HTML(layout={"margin": "2px 8px 6px"}), height
         self.map = ipyleaflet.Map(
-            layers=[*self.pictures.values(), self.outline],  # given, or it would load a map of the world
+            layers=list(self.pictures.values()),  # given, or it would load a map of the world
             crs=ipyleaflet.projections.Simple,
             min_zoom=-12,
             max_zoom=_NEAREST,
             zoom=0,
+            zoom_snap=0.25,
             scroll_wheel_zoom=True,
             double_click_zoom=False,
             attribution_control=False,
@@ -81,27 +82,22 @@ class Canvas:
         return (width, height) if 0 < min(width, height) <= max(width, height) < 10_000 else (800, self._height)
 
     def look_at(self, x: float, y: float, width: float, height: float) -> None:
-        """Show this level-0 box whole, as large as a whole zoom allows."""
-        zoom = math.floor(math.log2(min(self.size[0] / width, self.size[1] / height)))
+        """Show this level-0 box whole, as large as it fits."""
+        zoom = math.floor(4 * math.log2(min(self.size[0] / width, self.size[1] / height))) / 4
         with self.map.hold_sync(), self.map.hold_trait_notifications():
             self.map.center, self.map.zoom = [-(y + height / 2), x + width / 2], min(zoom, _NEAREST)
 
     def clear(self) -> None:
         """Take all layers and the frame off, so that none of one slide's can stay on another."""
-        self.mark(None)
+        self.frame = None
         self._painted.clear()
         for picture in self.pictures.values():
             picture.url = _NOTHING
 
-    def mark(self, box: tuple[float, float, float] | None) -> None:
-        """Frame the square with this level-0 corner and side, or nothing."""
-        x, y, side = box or (0, 0, 0)
-        self.outline.bounds, self.outline.stroke = [[-y - side, x], [-y, x + side]], bool(box)
-
     def window(self, slide: Slide) -> Window | None:
-        """Return the part of `slide` that is in view, at the screen's scale but no finer than level 0."""
+        """Return the part of `slide` that is in view, at about the screen's scale but no finer than level 0."""
         span = 2.0**-self.map.zoom
-        step, centre = max(1, 2 ** math.floor(-self.map.zoom)), (self.map.center[1], -self.map.center[0])
+        step, centre = max(1, 2 ** round(-self.map.zoom)), (self.map.center[1], -self.map.center[0])
         reaches = ((length / 2 + _MARGIN) * span for length in self.size)
         (left, right), (top, bottom) = (
             (max(0, math.floor((middle - reach) / step)), min(limit, math.ceil((middle + reach) / step)))
@@ -113,8 +109,9 @@ class Canvas:
         """Show `slide` under these layers. Only what has changed is drawn again."""
         self.bar.value = scale_bar(2.0**-self.map.zoom * (slide.mpp or 1), "µm" if slide.mpp else "px")
         window = self.window(slide)
+        sources: dict[str, Slide | Layer | None] = {"slide": slide, **layers, "frame": self.frame}
         for name, picture in self.pictures.items():
-            source = slide if name == "slide" else layers.get(name)
+            source = sources.get(name)
             wanted = (source, window) if source and window else None
             if wanted != self._painted.get(name):
                 with picture.hold_sync():

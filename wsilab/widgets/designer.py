@@ -64,7 +64,7 @@ class Designer(Panel):
         self.plan = plan_study(cohort, study_settings(settings), ["natural"], Path(uuid4().hex))
         self._available, self._overview = self.plan.study.patches["train"], ("", Image.Image(), 1)
         self.parts = {
-            name: ui.FloatSlider(1, max=20, step=0.1, description=name, readout_format=".1f") for name in CATEGORIES
+            name: ui.FloatSlider(1, max=12, step=0.1, description=name, readout_format=".1f") for name in CATEGORIES
         }
         self.mixed = ui.Dropdown(
             options=_MIXED,
@@ -107,7 +107,7 @@ class Designer(Panel):
     def choose(self, distribution: str) -> None:
         """Move the sliders to a distribution, with the total that a study would take."""
         shares = Mix.of(distribution, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0]).shares
-        unit, self._busy = max(min(share for share in shares.values() if share), max(shares.values()) / 20), True
+        unit, self._busy = max(min(share for share in shares.values() if share), max(shares.values()) / 12), True
         for name, share in shares.items():
             self.parts[name].value = round(float(share / unit), 1)
         self.total.value, self._busy = min(self.mix.limit()[0], self.plan.study.settings.max_total), False

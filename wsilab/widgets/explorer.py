@@ -55,8 +55,8 @@ class _Card:
         if "file" not in square:
             ImageDraw.Draw(image).rectangle([_CARD_SIDE // 2] * 2 + [3 * _CARD_SIDE // 2] * 2, outline="black", width=2)
         self.button.tooltip = name = str(square["file"] if "file" in square else square["slide"])
-        style = f"font-size:11px;width:{_CARD_SIDE}px;overflow:hidden;white-space:nowrap"
-        caption = f'<div style="{style}">{square["score"]:.2f} {escape(name[-13:])}</div>'
+        style = f"font-size:11px;line-height:1.2;width:{_CARD_SIDE}px;overflow:hidden;white-space:nowrap"
+        caption = f'<div style="{style}">{escape(name[-13:])}<br>score {square["score"]:.2f}</div>'
         self.picture.value = f'<img src="{data_url(image)}" alt="" width="{_CARD_SIDE}" style="display:block">{caption}'
 
 

@@ -23,7 +23,7 @@ from ..slides.slide import Slide
 from ..studies.plan import usual_downsample
 from .canvas import Canvas
 from .correcting import Corrector
-from .layers import Layer, grid_layer, labels_layer, tissue_layer
+from .layers import Layer, frame_layer, grid_layer, labels_layer, tissue_layer
 from .panel import Panel, button, compact, row
 
 # %% ../../nbs/widgets/viewer.ipynb #c05
@@ -44,8 +44,8 @@ class Viewer(Panel):
         super().__init__()
         self.slides, self._makers, self._layers = dict(slides), makers, dict[str, Layer | None]()
         self.canvas, self._fitted = Canvas(list(makers), height), False
-        self.search = ui.Text(placeholder="Search slides", **compact("150px"))
-        self.picker = ui.Dropdown(options=self._options(), **compact("260px"))
+        self.search = ui.Text(placeholder="Search slides", **compact("130px"))
+        self.picker = ui.Dropdown(options=self._options(), **compact("190px" if narrow else "260px"))
         self.whole = button("Whole slide")
         self.switches = {
             name: ui.Checkbox(name in shown, description=name, indent=False, **compact()) for name in makers
@@ -89,7 +89,7 @@ class Viewer(Panel):
         for name, legend in self.legends.items():
             lacking = "<i>none for this slide</i>" if self.switches[name].value else ""
             legend.value = swatches(dict(layers[name].legend.values())) if name in layers else lacking
-            self.canvas.pictures[name].opacity = min(1, self.opacity.value * (1.5 if name == "errors" else 1))
+            self.canvas.pictures[name].opacity = min(1, self.opacity.value * (2.5 if name == "errors" else 1))
         self.canvas.paint(self.current.slide, layers)
 
     def refresh(self, *names: str) -> None:
@@ -102,8 +102,9 @@ class Viewer(Panel):
         """Show and frame the square of a slide with this level-0 corner and side."""
         self.search.value = ""
         self.picker.value = slide
-        self.canvas.mark((x, y, side))
+        self.canvas.frame = frame_layer(x, y, side)
         self.canvas.look_at(x - side, y - side, 3 * side, 3 * side)
+        self.paint()
         self.describe(x + side / 2, y + side / 2)
 
     def describe(self, x: float, y: float) -> None:
@@ -149,7 +150,7 @@ class Viewer(Panel):
     def _moved(self) -> None:
         if not self._fitted and self.canvas.map.bottom > self.canvas.map.top:  # a browser has just told us its size
             self._fitted = True
-            if not self.canvas.outline.stroke:
+            if not self.canvas.frame:
                 self._fit()
         self.paint()
 
