@@ -96,7 +96,7 @@ def test_exploring_in_jupyterlab(address, tmp_path):
         expect(bar).to_have_text("50 µm")
         expect(place()).to_contain_text(re.compile(r"x 4[78], y 4[78] · labels: other"))
 
-        scale = canvas.locator("img").first.bounding_box()["width"] / 96
+        scale = 2**2.25  # the largest quarter step of zoom at which it fits
 
         # Draw a triangle, and save it as cancer.
         viewer.get_by_title("Draw a polygon").click()
@@ -124,7 +124,7 @@ def test_exploring_in_jupyterlab(address, tmp_path):
         box = canvas.bounding_box()
         page.mouse.move(box["x"] + 400, box["y"] + 200)
         page.mouse.down()
-        page.mouse.move(box["x"] + 400 - 40 * scale, box["y"] + 200, steps=8)
+        page.mouse.move(box["x"] + 240, box["y"] + 200, steps=8)
         page.wait_for_timeout(300)
         page.mouse.up()
         expect(place()).to_contain_text(re.compile(r"x 6[6-9], y 4[78]"))

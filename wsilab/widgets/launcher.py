@@ -37,9 +37,6 @@ def copy_notebooks(folder: Path, cohort: Path | None) -> list[str]:
     return kept
 
 # %% ../../nbs/widgets/launcher.ipynb #c07
-_NEWS = "@jupyterlab/apputils-extension:announcements"
-
-
 def _free_port(first: int) -> int:
     for port in range(first, min(first + 100, 65536)):
         with socket.socket() as probe:
@@ -70,7 +67,6 @@ def start_lab(folder: Path, port: int, browser: bool) -> None:
         "IdentityProvider.token": token,
         "LabApp.open_browser": browser,
         "LabApp.default_url": "/lab/tree/explore.ipynb",
-        "ServerApp.tornado_settings": {"page_config_data": {"disabledExtensions": [_NEWS]}},
         "LabApp.news_url": None,
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",
