@@ -17,6 +17,7 @@ import tifffile
 from ipywidgets.widgets.widget import _instances
 from made_up import ODD, made_up_study
 from making import TINY, blobs, noise, small_cohort, write_cohort, write_tiff, wsilab
+from outline_files import feature, qupath, square
 from PIL import Image
 from test_models import by_colour
 
@@ -24,6 +25,7 @@ import wsilab as lab
 from wsilab.models.prediction import predict_slide
 from wsilab.patches.counting import Grid
 from wsilab.patches.extraction import extract_windows
+from wsilab.patches.sources import folder_source
 from wsilab.slides import raster
 from wsilab.slides.cohort import Scale
 from wsilab.slides.corrections import correct
@@ -135,6 +137,8 @@ def test_a_correction_reaches_the_index_the_windows_and_the_report(tmp_path):
     assert cancer() == (1024, 1, True)
     assert wsilab("report", made_up_study(tmp_path, {"balanced": [1]})).status == 0
     assert "test slides were corrected: free" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    wsilab("extract", tmp_path / "cohort", "--out", tmp_path / "patches", "--size", 32)
+    assert folder_source(tmp_path / "patches").corrected == ("free",)
     assert wsilab("init", tmp_path / "cohort", "--out", tmp_path / "again").status == 0
     assert "corrections" not in (tmp_path / "again/slides.csv").read_text()
 
@@ -171,6 +175,7 @@ def test_the_threshold_moves_the_figures_the_gallery_and_the_errors(study):
     explorer.threshold.value = 0.88
     assert text(explorer.figures.value).split()[:4] == ["precision", "1.000", "recall", "1.000"]
     assert card.box.layout.display == "none"
+    assert "false positive" not in viewer.status.value
     assert not (picture(viewer, "errors") == 0).any()
     explorer.threshold.value, explorer.picker.label = 0.5, "natural, seed 1"
     assert "0.875" in explorer.figures.value
@@ -232,3 +237,44 @@ def test_exports_read_back_as_the_prediction(tmp_path, origin, downsample):
         assert np.array_equal(tiff.asarray() > 127, predicted)
     assert lab.Slide(tmp_path / "out/a.probability.ome.tif").mpp == 0.5 * downsample
     assert len(list((tmp_path / "out").iterdir())) == 4
+
+
+def test_no_save_or_undo_loses_other_work(tmp_path):
+    cohort = lab.Cohort.load(write_cohort(tmp_path, {"a": np.ones((96, 96), np.uint8)}))
+    exported, file = qupath(feature("cancer", square(0, 0, 10), name="second opinion")), cohort["a"].corrections_path
+    file.parent.mkdir()
+    file.write_text(exported)
+    first, second = lab.view(cohort), lab.view(tmp_path)
+    for viewer, x in ((first, 20), (second, 50)):
+        viewer.corrector.kind.value = "cancer"
+        viewer.corrector.drawn(polygon(x, 20, 10))
+        viewer.corrector.save.click()
+    assert [path.read_text() for path in file.parent.glob("*.original")] == [exported]
+    assert cohort["a"].classes(25, 25, 1, 1).item() == CANCER
+    assert (picture(lab.view(cohort), "labels") == CANCER).sum() == 300
+
+    first.corrector.undo.click()
+    assert "would lose" in first.error.value
+    second.corrector.undo.click()
+    first.corrector.undo.click()
+    assert file.read_text() == exported
+
+
+def test_searching_keeps_the_view_and_linked_viewers_keep_the_choice(study):
+    left, right = lab.compare(study).viewers
+    left.fly_to("small", 16, 32, 16)
+    left.search.value = "test"
+    left.search.value = "mall"
+    assert (left.current.name, left.canvas.map.center) == ("small", [-40, 24])
+    right.picker.value = "free"
+    assert (left.current.name, right.current.name, left.error.value, right.error.value) == ("free", "free", "", "")
+
+
+def test_natural_keeps_a_very_rare_class(tmp_path):
+    designer = lab.design(small_cohort(tmp_path), **TINY)
+    designer.choose("natural")
+    assert designer.mix.name == "natural"
+    designer._available = {"other": 70_000, "cancer": 20, "normal": 30_000, "mixed": 0}
+    designer._update = lambda: None
+    designer.choose("natural")
+    assert (designer.parts["cancer"].value, designer.mix.counts(100_020)["cancer"]) == (0.1, 20)

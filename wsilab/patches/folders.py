@@ -40,6 +40,7 @@ class Extraction(Record):
     glass: str | None
     generated: bool
     slides: dict[str, tuple[str, str, str, str]]  # slide, patient, split, fingerprint
+    corrected: tuple[str, ...]  # the slides whose labels were
     windows: str  # a hash of their places, classes and size
     complete: bool = False
 
@@ -52,6 +53,7 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
         glass=cohort.glass,
         generated=cohort.generated,
         slides={file_name(one.name): (one.name, one.patient, one.split, slide_fingerprint(one.path)) for one in cohort},
+        corrected=tuple(one.name for one in cohort if one.corrections),
         windows=digest(size, table_digest(windows)),
     )
     marker = out / EXTRACTION_FILE

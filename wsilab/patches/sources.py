@@ -36,6 +36,7 @@ class Source:
     scale: Scale
     glass: str | None
     generated: bool
+    corrected: tuple[str, ...]  # the slides whose labels were
     examples: Callable[[pd.DataFrame, Sequence[str]], Examples]
     cohort: Cohort | None = None
 
@@ -75,6 +76,7 @@ def cohort_source(cohort: Cohort, size: int, scale: Scale, stride: int | None = 
         scale=scale,
         glass=cohort.glass,
         generated=cohort.generated,
+        corrected=tuple(labelled.name for labelled in cohort if labelled.corrections),
         examples=lambda rows, classes: patch_windows(cohort, rows, size, scale, classes),
         cohort=cohort,
     )
@@ -92,5 +94,6 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
         scale=record.scale if record and not mpp else Scale(mpp=mpp, downsample=1),
         glass=record.glass if record else glass_class(classes),
         generated=bool(record and record.generated),
+        corrected=record.corrected if record else (),
         examples=lambda rows, classes: patch_files(folder, rows, classes),
     )

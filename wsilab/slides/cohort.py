@@ -11,7 +11,7 @@ import os
 import statistics
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -58,7 +58,7 @@ class Cohort:
     path: Path
     table: Path
     classes: tuple[str, ...]
-    slides: Mapping[str, LabelledSlide]
+    slides: dict[str, LabelledSlide]  # the viewer replaces a slide here when it is corrected
     generated: bool = False
     glass: str | None = None  # the class that stands for empty glass
 

@@ -87,7 +87,8 @@ class LabelledSlide:
             return None
         own = {label_key(name): number for number, name in enumerate(self.legend.classes)} | {"unknown": UNKNOWN}
         legend = replace(self.legend, meanings={**self.legend.meanings, **own}, cut_out=())
-        return OutlineLabels(self.corrections_path, self.slide, legend)
+        shapes = OutlineLabels(self.corrections_path, self.slide, legend)
+        return shapes if shapes.geometry else None
 
     def fingerprints(self) -> tuple[str, str]:
         """Return one hash of the slide, and one of its labels with all that decides their meaning."""

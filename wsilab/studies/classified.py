@@ -89,8 +89,8 @@ def score_patches(
         np.savez_compressed(partial, pixels=[examples.read(n)[0] for n in range(examples.count)])
     write_table(out / "scores.parquet", scores)
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
-    tested = source.cohort.only(list(scores.loc[scores["split"] == "test", "slide"].unique())) if source.cohort else ()
-    notes = [*notes, *corrected_note([labelled.name for labelled in tested if labelled.corrections])]
+    tested = set(scores.loc[scores["split"] == "test", "slide"].unique())
+    notes = [*notes, *corrected_note([name for name in source.corrected if name in tested])]
     generated = source.generated or model.card.generated
     Classified(
         classes=classes,

@@ -30,7 +30,7 @@ _SIDE = 400  # about a panel's size on the page, so that drawing drops no cell
 
 def picture_grid(rows: int, columns: int, width: float, aspect: float = 1) -> tuple[Figure, list[list[Axes]]]:
     """Return a figure `width` inches wide and its rows of bare axes, each `aspect` times as high as wide."""
-    size = width, rows * (width / columns * min(max(aspect, 0.3), 1.6) + 0.3) + 0.3
+    size = width, rows * (width / columns * min(max(aspect, 0.3), 1.6) + 0.3) + 0.5
     figure, axes = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
     for ax in axes.flat:
         ax.set(xticks=[], yticks=[], frame_on=False)

@@ -11,10 +11,9 @@ from typing import Any
 
 import ipyleaflet
 import ipywidgets as ui
-from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError
-from ..slides.corrections import correct, current_corrections, save_corrections
+from ..slides.corrections import correct, restore_corrections, stored_corrections
 from ..slides.labelled import LabelledSlide
 from .panel import Panel, button, compact, row
 
@@ -31,7 +30,7 @@ class Corrector:
     ) -> None:
         self._current, self._changed = current, changed
         self._rings: list[list[tuple[float, float]]] = []
-        self._before: list[dict[int, BaseGeometry]] = []
+        self._saves: list[tuple[bytes | None, bytes | None]] = []  # the file before and after each save
         shape = {"shapeOptions": {"color": "#000", "weight": 2, "fillOpacity": 0.1}}
         self.pen = ipyleaflet.DrawControl(polygon=shape, polyline={}, circlemarker={}, edit=False, remove=False)
         self.kind = ui.Dropdown(options=[*current().legend.classes, "unknown"], description="class", **compact("190px"))
@@ -47,7 +46,7 @@ class Corrector:
 
     def reset(self) -> None:
         """Forget unsaved polygons and what could be undone, which belong to the slide that was in view."""
-        self._before.clear()
+        self._saves.clear()
         self._settle(_HINT)
 
     def drawn(self, feature: dict[str, Any]) -> None:
@@ -59,14 +58,16 @@ class Corrector:
         if not self._rings:
             raise WsilabError("Draw a polygon first.")
         labelled = self._current()
-        self._before.append(current_corrections(labelled))
+        before = stored_corrections(labelled)
         for ring in self._rings:
             labelled = correct(labelled, ring, self.kind.value)
             self._changed(labelled)
+        self._saves.append((before, stored_corrections(labelled)))
         self._settle("Saved. Train again, into a new folder, to use it.")
 
     def _undo(self) -> None:
-        self._changed(save_corrections(self._current(), self._before.pop()))
+        self._changed(restore_corrections(self._current(), *self._saves[-1]))
+        self._saves.pop()
         self._settle("The last save is undone.")
 
     def _settle(self, text: str) -> None:
@@ -77,5 +78,5 @@ class Corrector:
 
     def _show(self, text: str) -> None:
         self.save.disabled = self.discard.disabled = not self._rings
-        self.undo.disabled = not self._before
+        self.undo.disabled = not self._saves
         self.note.value = f"{text} {_TEST_SLIDE}" if self._current().split == "test" else text

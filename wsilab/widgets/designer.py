@@ -8,6 +8,7 @@ __all__ = ['Designer', 'design']
 # %% ../../nbs/widgets/designer.ipynb #c02
 import os
 import shlex
+from collections.abc import Iterable
 from html import escape
 from itertools import count
 from pathlib import Path
@@ -61,6 +62,7 @@ class Designer(Panel):
     def __init__(self, cohort: Cohort, settings: dict[str, Any]) -> None:
         super().__init__()
         self._settings, self._busy, self.drawn = settings, False, pd.DataFrame()
+        self._named = "", ""
         self.plan = plan_study(cohort, study_settings(settings), ["natural"], Path(uuid4().hex))
         self._available, self._overview = self.plan.study.patches["train"], ("", Image.Image(), 1)
         self.parts = {
@@ -101,15 +103,20 @@ class Designer(Panel):
     def mix(self) -> Mix:
         """The ratio that the sliders show."""
         names = CATEGORIES if self.mixed.value == _MIXED[2] else CATEGORIES[:3]
-        ratio = ":".join(f"{round(self.parts[name].value, 1):g}" for name in names)
-        return Mix.of(ratio, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0])
+        ratio = self._ratio(names)
+        named = self._named[0] if self._named[1] == ratio else ratio  # the sliders only approximate `natural`
+        return Mix.of(named, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0])
+
+    def _ratio(self, names: Iterable[str]) -> str:
+        return ":".join(f"{round(self.parts[name].value, 1):g}" for name in names)
 
     def choose(self, distribution: str) -> None:
         """Move the sliders to a distribution, with the total that a study would take."""
         shares = Mix.of(distribution, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0]).shares
         unit, self._busy = max(min(share for share in shares.values() if share), max(shares.values()) / 12), True
         for name, share in shares.items():
-            self.parts[name].value = round(float(share / unit), 1)
+            self.parts[name].value = max(0.1, round(float(share / unit), 1)) if share else 0
+        self._named = distribution, self._ratio(shares)
         self.total.value, self._busy = min(self.mix.limit()[0], self.plan.study.settings.max_total), False
         self._update()
 

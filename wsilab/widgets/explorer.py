@@ -161,6 +161,8 @@ class Explorer(Panel):
     def _fly(self, card: _Card) -> None:
         if self.viewer and card.square is not None:
             slide = card.square["slide"]
+            if slide not in self.viewer.slides:
+                raise WsilabError(f"{slide} is no longer in {self._subject.source}, or has changed.")
             self.viewer.fly_to(slide, float(card.square["x"]), float(card.square["y"]), self._subject.side(slide))
 
 

@@ -19,7 +19,7 @@ from ..core.errors import WsilabError
 from ..core.palette import line_colours
 from ..patches.counting import Grid
 from ..scoring.confusion import by_class
-from ..slides.cohort import Cohort, Scale
+from ..slides.cohort import Scale, read_cohort
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES
 from ..slides.raster import Pixels
@@ -46,7 +46,7 @@ class Subject:
     scores: Callable[[str, str], pd.DataFrame]
     draw_curves: Callable[[Any], object]  # on a pair of axes
     prediction: Callable[[str, LabelledSlide], Layer | None]
-    slides: Mapping[str, LabelledSlide]  # those that can still be found
+    slides: dict[str, LabelledSlide]  # those that can still be found
     makers: Mapping[str, Maker]
     source: Path
     size: int
@@ -71,7 +71,7 @@ class Subject:
 def _found(path: Path, splits: Mapping[str, str], prints: Mapping[str, str], *grid: Any) -> dict[str, Any]:
     """Return the `slides` and `makers` of what is still at `path`, with the splits that were scored."""
     try:
-        cohort = Cohort.load(path)
+        cohort = read_cohort(path)[0]  # a problem with one slide need not hide the others
     except WsilabError:
         return {"slides": {}, "makers": {}, "source": path}
     same = [one for one in cohort if one.name in splits and slide_fingerprint(one.path) == prints.get(one.name)]

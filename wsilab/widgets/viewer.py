@@ -8,6 +8,7 @@ __all__ = ['Maker', 'Viewer', 'cohort_layers', 'view', 'link']
 # %% ../../nbs/widgets/viewer.ipynb #c02
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,19 @@ class Viewer(Panel):
 
     def __init__(
         self,
-        slides: Mapping[str, LabelledSlide],
+        slides: dict[str, LabelledSlide],
         makers: Mapping[str, Maker],
         shown: Sequence[str],
         height: int = 480,
         narrow: bool = False,
     ) -> None:
         super().__init__()
-        self.slides, self._makers, self._layers = dict(slides), makers, dict[str, Layer | None]()
+        self.slides, self._makers, self._layers = slides, makers, dict[str, Layer | None]()
         self.canvas, self._fitted = Canvas(list(makers), height), False
+        self._opened: str | None = None
+        self._point: tuple[float, float] | None = None
+        self._filtering = False
+        self.followers: list[Viewer] = []
         self.search = ui.Text(placeholder="Search slides", **compact("130px"))
         self.picker = ui.Dropdown(options=self._options(), **compact("190px" if narrow else "260px"))
         self.whole = button("Whole slide")
@@ -97,11 +102,18 @@ class Viewer(Panel):
         for name in names:
             self._layers.pop(name, None)
         self.paint()
+        if self._point:
+            self.describe(*self._point)
+
+    def show(self, slide: str) -> None:
+        """Switch to a slide, whatever the search."""
+        if slide not in dict(self.picker.options).values():
+            self.search.value = ""
+        self.picker.value = slide
 
     def fly_to(self, slide: str, x: float, y: float, side: float) -> None:
         """Show and frame the square of a slide with this level-0 corner and side."""
-        self.search.value = ""
-        self.picker.value = slide
+        self.show(slide)
         self.canvas.frame = frame_layer(x, y, side)
         self.canvas.look_at(x - side, y - side, 3 * side, 3 * side)
         self.paint()
@@ -109,7 +121,7 @@ class Viewer(Panel):
 
     def describe(self, x: float, y: float) -> None:
         """Say where a level-0 point is, and what the labels and the layers in view hold there."""
-        width, height = self.current.slide.size
+        self._point, (width, height) = (x, y), self.current.slide.size
         names = [name for name, switch in self.switches.items() if switch.value or name == "labels"]
         inside = 0 <= x < width and 0 <= y < height
         found = {name: layer.name_at(x, y) for name in names if inside and (layer := self._layer(name))}
@@ -131,12 +143,21 @@ class Viewer(Panel):
         if not options:
             self.status.value = "No slide has that in its name, patient or split."
             return
+        self._filtering = True  # new options move the picker to the first, which must not open it
         self.picker.options = options
-        self.picker.value = before if before in dict(options).values() else options[0][1]
+        self.picker.value, self._filtering = before if before in dict(options).values() else options[0][1], False
+        self._open()
 
     def _open(self) -> None:
-        if self.picker.value is None:
+        if self._filtering or self.picker.value == self._opened:
             return
+        self._opened, self._point, labelled = self.picker.value, None, self.current
+        for follower in self.followers:
+            follower.show(labelled.name)
+        if (
+            labelled.corrections_path and labelled.corrections_path.parent.exists()
+        ):  # another view may have changed them
+            self.slides[labelled.name] = replace(labelled)
         self._layers.clear()
         self.canvas.clear()
         self.corrector.reset()
@@ -191,14 +212,8 @@ def view(
 
 
 def link(first: Viewer, second: Viewer) -> None:
-    """Make two viewers show the same place of the same slide, whichever is moved."""
-    for one, other in ((first, second), (second, first)):
-
-        def follow(one: Viewer = one, other: Viewer = other) -> None:
-            if one.picker.value and other.picker.value != one.picker.value and one.picker.value in other.slides:
-                other.search.value = ""
-                other.picker.value = one.picker.value
-
-        one.watch(follow, one.picker)
+    """Make two viewers of the same slides show the same place, whichever is moved."""
+    first.followers.append(second)
+    second.followers.append(first)
     for name in ("center", "zoom"):
         ui.link((first.canvas.map, name), (second.canvas.map, name))
