@@ -22,7 +22,8 @@ _SECONDS_BETWEEN_LINES = 20
 
 def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
     """Yield `items`, showing on standard error how many of `total` are done."""
-    if not os.environ.get(PLAIN_PROGRESS) and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+    watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    if watched and not os.environ.get(PLAIN_PROGRESS):
         yield from tqdm(items, desc=label, total=total, delay=1, leave=False, mininterval=0.5)
         return
     shown = time.monotonic()
