@@ -49,22 +49,22 @@ def study(tmp_path_factory):
     return made_up_study(tmp_path_factory.mktemp("study"), {"balanced": [7, 7], "natural": [1, 2]})
 
 
-@pytest.mark.parametrize("zoom", [-7, -5, -4, -3, -1, 0, 2])
+@pytest.mark.parametrize("zoom", [-7, -6, -5, -4.25, -3, -2, -1, 0, 2])
 def test_labels_lie_on_their_tissue_at_every_zoom(tmp_path, zoom):
-    mask = np.zeros((1500, 40_000), np.uint8)
-    mask[700:, 39_003:] = 2
+    mask = np.zeros((1000, 100_000), np.uint8)
+    mask[700:, 99_003:] = 2
     (tmp_path / "slides.csv").write_text("slide,labels\na.tif,m.tif")
     (tmp_path / "cohort.yaml").write_text("slides: slides.csv\nclasses: {other: 0, cancer: 2}")
     write_tiff(tmp_path / "m.tif", mask, tile=512, compression="zstd")
     write_tiff(tmp_path / "a.tif", 255 - 120 * mask, tile=512, compression="zstd")
     viewer = lab.view(tmp_path)
-    viewer.canvas.map.center, viewer.canvas.map.zoom = [-700, 39_003], zoom
+    viewer.canvas.map.center, viewer.canvas.map.zoom = [-700, 99_003], zoom
     dark, labelled = picture(viewer, "slide")[..., 0] < 135, picture(viewer, "labels") == 1
     assert viewer.canvas.pictures["slide"].bounds == viewer.canvas.pictures["labels"].bounds
     assert np.abs(np.argwhere(dark).min(axis=0) - np.argwhere(labelled).min(axis=0)).max() <= (zoom < 0)
     (_, left), (top, _) = viewer.canvas.pictures["labels"].bounds
-    step = max(1, 2**-zoom)
-    assert np.argwhere(labelled).min(axis=0) * step + [-top, left] == pytest.approx([700, 39_003], abs=step * 0.99)
+    step = max(1, 2 ** round(-zoom))
+    assert np.argwhere(labelled).min(axis=0) * step + [-top, left] == pytest.approx([700, 99_003], abs=step * 0.99)
 
 
 def test_an_error_in_a_callback_shows_and_no_old_layer_stays(tmp_path):
