@@ -1,8 +1,6 @@
-import os
-from pathlib import Path
-
 import pytest
 from hypothesis import settings
+from outline_files import real
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -17,6 +15,4 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data():
-    if not os.environ.get("WSILAB_TEST_DATA"):
-        pytest.skip("WSILAB_TEST_DATA does not name the folder of real data")
-    return Path(os.environ["WSILAB_TEST_DATA"]).absolute()
+    return real("").absolute()

@@ -40,7 +40,7 @@ class Extraction(Record):
     glass: str | None
     generated: bool
     slides: dict[str, tuple[str, str, str, str]]  # slide, patient, split, fingerprint
-    corrected: tuple[str, ...]  # the slides whose labels were
+    corrected: tuple[str, ...]  # the slides that have corrections
     windows: str  # a hash of their places, classes and size
     complete: bool = False
 

@@ -36,7 +36,7 @@ class Source:
     scale: Scale
     glass: str | None
     generated: bool
-    corrected: tuple[str, ...]  # the slides whose labels were
+    corrected: tuple[str, ...]  # the slides that have corrections
     examples: Callable[[pd.DataFrame, Sequence[str]], Examples]
     cohort: Cohort | None = None
 

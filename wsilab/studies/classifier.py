@@ -110,9 +110,8 @@ def _notes(source: Source, counts: pd.DataFrame) -> Iterator[str]:
             yield f"'{name}' has no training patches, so the model does not have that class."
         elif not row.all():
             yield f"{listed(row.index[row == 0])} has no '{name}': too few patients or too small areas hold it."
-    if barren := [
-        labelled.name for labelled in source.cohort or () if labelled.name not in set(source.patches["slide"].unique())
-    ]:
+    giving = set(source.patches["slide"].unique())
+    if barren := [labelled.name for labelled in source.cohort or () if labelled.name not in giving]:
         yield f"No annotated area fills half a window on {listed(barren)}."
     if "test" not in counts:
         yield "There is no test split. The validation patches chose the epoch, so their figures are a little too good."

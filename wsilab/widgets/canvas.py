@@ -70,7 +70,7 @@ class Canvas:
             scroll_wheel_zoom=True,
             double_click_zoom=False,
             attribution_control=False,
-            layout={"height": f"{height}px", "flex": "1 1 320px", "width": "auto", "border": "1px solid #8886"},
+            layout={"height": f"{height}px", "width": "auto", "border": "1px solid #8886"},
         )
         self.map.add(ipyleaflet.WidgetControl(widget=self.bar, position="bottomleft"))
         self._painted: dict[str, object] = {}

@@ -64,10 +64,7 @@ class _Choice:
     """One of a subject's choices at a threshold, and a viewer of it."""
 
     def __init__(self, panel: Panel, subject: Subject, shown: list[str], narrow: bool = False) -> None:
-        self.subject, self.ranking = (
-            subject,
-            Ranking(pd.DataFrame({"slide": [], "truth": pd.Series(dtype=bool), "score": []})),
-        )
+        self.subject = subject
         self.picker = ui.Dropdown(options=subject.choices, **compact("190px"))
         self.threshold, self._tables = 0.5, dict[tuple[str, str], pd.DataFrame]()
         makers = {
