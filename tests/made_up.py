@@ -7,9 +7,9 @@ from making import TINY, blobs, write_cohort
 from wsilab import Cohort
 from wsilab.core.files import file_name
 from wsilab.scoring.maps import CoarseMap
-from wsilab.studies.folder import run_folder
+from wsilab.scoring.stored import Scoring, SlideScoring
 from wsilab.studies.plan import join_study
-from wsilab.studies.run import finish_run
+from wsilab.studies.run import Run
 from wsilab.studies.settings import study_settings
 
 ODD = "=<b>a&$x^$"
@@ -27,7 +27,8 @@ def made_up_study(folder, false_positives, **changes):
     )
     for arm, counts in false_positives.items():
         for seed, count in enumerate(counts, 1):
-            run, rows = run_folder(folder / "out", arm, seed), []
+            started = Run.start(plan, folder / "out", plan.arm(arm), seed, plan.training)
+            run, rows = started.folder, []
             for name in plan.slides("test"):
                 truth = cohort[name].classes(0, 0, 96, 96)
                 CoarseMap(probability=truth, called=truth, truth=truth, downsample=1).save(
@@ -51,6 +52,8 @@ def made_up_study(folder, false_positives, **changes):
             ]
             scores = pd.DataFrame(rows, columns=columns)
             scores.to_parquet(run / "scores.parquet")
-            (run / "damage.json").write_text('{"small": 0.25}')
-            finish_run(plan, run, plan.arm(arm), seed, plan.training, pd.DataFrame(), scores)
+            slides = {name: SlideScoring(seconds=1, damage=0.25 * (name == "small")) for name in plan.slides("test")}
+            Scoring(slides=slides).save(run / "scoring.json")
+            (run / "history.csv").write_text("seconds,waiting\n1,0")
+            started.finish()
     return folder / "out"

@@ -15,6 +15,7 @@ from wsilab.models.tiling import Tiling, predict_tiles
 from wsilab.models.training import Recipe, train, validation_loss
 from wsilab.patches.batches import Examples, training_batches, windows
 from wsilab.patches.sampling import Arm
+from wsilab.scoring.stored import read_scores
 from wsilab.slides.cohort import Scale
 from wsilab.slides.legend import STUDY_CLASSES, UNKNOWN
 from wsilab.studies.run import network_for, recipe_for, unet_for
@@ -128,7 +129,8 @@ def test_batches_stream_and_turn_labels_with_their_pixels():
 def test_regions_match_a_naive_scoring_at_the_models_own_scale(tmp_path):
     mask = blobs(2600, 150, values=(0, 0, 1, 2, 9), side=22)
     cohort = Cohort.load(write_cohort(tmp_path, {"a": mask}, mpp=0.5))
-    scores = score_slides(by_colour(Scale(mpp=1, downsample=8)), cohort, {"a": "test"}, tmp_path)
+    score_slides(by_colour(Scale(mpp=1, downsample=8)), cohort, {"a": "test"}, tmp_path)
+    scores = read_scores(tmp_path, "test")
     squares = {(x, y): mask[y : y + 32, x : x + 32] for y in range(0, 150, 32) for x in range(0, 2600, 32)}
     expected = [[x, y, (part == 2).sum() // 4] for (x, y), part in squares.items() if (part != 9).any()]
     assert scores[["x", "y", "hit_pixels"]].to_numpy().tolist() == expected
@@ -143,12 +145,13 @@ def test_a_damaged_tile_is_unknown_in_training_scoring_and_prediction(tmp_path):
     rows = index_patches(cohort, size=128, stride=128, downsample=1)
     with pytest.warns(UserWarning, match="damaged"):
         targets = windows(cohort, rows, 128, LEVEL_0).read(0)[1]
-        scores = score_slides(by_colour(), cohort, {"a": "test"}, tmp_path)
+        score_slides(by_colour(), cohort, {"a": "test"}, tmp_path)
+        scores = read_scores(tmp_path, "test")
         predict_slide(by_colour(), cohort["a"].slide, tmp_path)
     expected = np.kron([[1, 1], [1, UNKNOWN]], np.ones((64, 64), int))
     assert np.array_equal(targets, expected)
     assert np.array_equal(tifffile.imread(tmp_path / "a.classes.tif"), expected)
-    assert json.loads((tmp_path / "damage.json").read_text()) == {"a": 0.25}
+    assert json.loads((tmp_path / "scoring.json").read_text())["slides"]["a"]["damage"] == 0.25
     assert (len(scores), scores["decision"].all()) == (48, True)
 
 

@@ -97,7 +97,7 @@ def test_changed_labels_are_another_study_but_a_moved_cohort_is_not(cohort, tmp_
     moved = cohort.parent.rename(tmp_path / "elsewhere")
     assert plan(moved, tmp_path / "out", join_study).study.cohort == "../elsewhere/cohort.yaml"
     write_png(moved / "s3_mask.png", blobs(240, 200, 50))
-    with pytest.raises(WsilabError, match=r"(?s)different study.*`labels` for s3"):
+    with pytest.raises(WsilabError, match=r"(?s)different study.*labels of s3"):
         plan(moved, tmp_path / "out", join_study)
 
 
@@ -143,3 +143,10 @@ def test_settings_are_checked_before_anything_is_written(cohort, tmp_path, argum
     assert done.status == 1
     assert message in done.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_distribution_that_the_stored_total_does_not_allow_says_why(tmp_path):
+    cohort = Cohort.load(small_cohort(tmp_path))
+    join_study(cohort, study_settings({**TINY, "total": 400}), ["balanced"], tmp_path / "out")
+    with pytest.raises(WsilabError, match=r"A total of 400 at 0:0:1 .* would not compare with this study's runs"):
+        join_study(cohort, study_settings({**TINY, "total": None}), ["0:0:1"], tmp_path / "out")

@@ -14,6 +14,7 @@ _HOMES = {
     "load_model": "models.saved",
     "load_study": "studies.results",
     "read_annotations": "slides.annotations",
+    "run_study": "studies.runner",
     "split_patients": "patches.splitting",
     "view": "widgets.viewer",
 }

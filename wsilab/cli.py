@@ -9,9 +9,10 @@ __all__ = ['app', 'demo', 'init', 'check', 'index', 'study', 'extract', 'classif
 # %% ../nbs/cli.ipynb #c02
 import io
 import shlex
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +23,6 @@ from .core.errors import WsilabError, listed
 if TYPE_CHECKING:
     import pandas as pd
 
-    from wsilab.models.saved import Model
-    from wsilab.scoring.smoothing import Smoothing
-    from wsilab.slides.slide import Slide
-
 # %% ../nbs/cli.ipynb #c03
 _PATH = click.Path(path_type=Path)
 _cohort, _model = click.argument("cohort", type=_PATH), click.argument("model", type=_PATH)
@@ -33,6 +30,10 @@ _out = click.option("--out", type=_PATH, required=True, metavar="DIR", help="The
 _preset = click.option("--preset", metavar="P", help="standard (the default), quick or paper.")
 _file = click.option("-f", "--file", type=_PATH, metavar="FILE", help="Settings in YAML.")
 _pairs = click.option("-p", "pairs", nargs=2, multiple=True, metavar="NAME VALUE", help="One setting; may be repeated.")
+_jobs = click.option(
+    "--jobs", type=click.IntRange(1, 256), default=1, metavar="N", help="How many at once, sharing the cores and GPUs."
+)
+_scheduler = click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files.")
 
 
 def _counted(labels: "pd.Series", noun: str) -> str:
@@ -40,7 +41,19 @@ def _counted(labels: "pd.Series", noun: str) -> str:
     return f"{len(labels):,} {noun}: {listed(f'{count:,} {name}' for name, count in counts.items())}."
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100})
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            print("\nStopped. What was finished is kept: run the same command again to carry on.", file=sys.stderr)
+            context.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
+)
 @click.version_option(package_name="wsilab")
 def app() -> None:
     """Cancer detection on whole-slide images. For research, not for diagnosis.
@@ -134,6 +147,8 @@ def _given(file: Path | None, pairs: Sequence[tuple[str, str]], **options: Any) 
     "--distribution", multiple=True, metavar="D", help="balanced, natural, or a ratio such as 7:1:1; may be repeated."
 )
 @click.option("--seeds", metavar="N", help="The number of runs for each distribution.")
+@_jobs
+@_scheduler
 @click.option("--dry-run", is_flag=True, help="Show what each arm would draw, and write nothing.")
 def study(
     cohort: Path,
@@ -143,39 +158,31 @@ def study(
     pairs: Sequence[tuple[str, str]],
     distribution: Sequence[str],
     seeds: str | None,
+    jobs: int,
+    scheduler: str | None,
     dry_run: bool,
 ) -> None:
     """Train on each distribution with each seed, and report which detects cancer best."""
-    from wsilab.slides.checks import checked_cohort
-    from wsilab.studies.parameters import read_study_request
-    from wsilab.studies.plan import join_study, plan_study
-    from wsilab.studies.preview import preview
     from wsilab.studies.runner import run_study
 
     given = _given(file, pairs or (), preset=preset, seeds=seeds)
     if distribution:
-        given = {name: value for name, value in given.items() if name != "distributions"} | {
-            "distribution": list(distribution)
-        }
-    settings, distributions, numbers = read_study_request(given)
-    plan = (plan_study if dry_run else join_study)(checked_cohort(cohort), settings, distributions, out)
-    print(preview(plan, distributions, numbers), end="\n\n")
-    if dry_run:
-        return
-    failures = run_study(plan, out, distributions, numbers, lambda line: print(line, flush=True))
-    runs = len(distributions) * len(numbers)
-    if len(failures) < runs:
-        _report(out)
+        given.pop("distributions", None)
+        given["distribution"] = list(distribution)
+    if reserved := {"jobs", "scheduler", "dry_run", "cohort", "out"} & given.keys():
+        raise WsilabError(f"{listed(sorted(reserved))} is no setting. Give it as the command's own option or argument.")
+    failures = run_study(cohort, out, jobs=jobs, scheduler=scheduler, dry_run=dry_run, **given)
+    try:
+        if not dry_run:
+            _report(out)
+    finally:  # a full disk fails the report too, and the runs' causes matter more
+        _fail(failures, "run")
+
+
+def _fail(failures: Mapping[str, str], noun: str) -> None:
     if failures:
-        causes = [f"{folder / 'study.ipynb'}: {cause}" for folder, cause in failures.items()]
-        raise WsilabError(
-            "\n- ".join(
-                [
-                    f"{len(failures)} of {runs} runs failed. Repeat the command, or use new settings and --out.",
-                    *causes,
-                ]
-            )
-        )
+        opening = f"{len(failures)} {noun}{'s' * (len(failures) > 1)} failed. The same command carries on from here."
+        raise WsilabError("\n- ".join([opening, *(f"{name}: {cause}" for name, cause in failures.items())]))
 
 
 @app.command()
@@ -215,7 +222,7 @@ def classify(source: Path, out: Path, preset: str | None, file: Path | None, pai
 
     plan = plan_classifier(source, resolve_settings(_given(file, pairs, preset=preset), ClassifierSettings), out)
     print(plan, end="\n\n")
-    run_classifier(plan, source, out, lambda line: print(line, flush=True))
+    run_classifier(plan, source, out)
     _report(out)
 
 
@@ -261,6 +268,7 @@ def report(folder: Path) -> None:
     help="In the smoothed map, merge regions of fewer cells.",
 )
 @click.option("--no-crop", is_flag=True, help="Write outlines for a QuPath project that opens slides with --no-crop.")
+@_scheduler
 def predict(
     model: Path,
     slides: Sequence[Path],
@@ -268,61 +276,46 @@ def predict(
     mpp: float | None,
     skip_glass: bool | None,
     no_crop: bool,
+    scheduler: str | None,
     **tidying: Any,
 ) -> None:
     """Map the classes of new slides."""
     from wsilab.scoring.smoothing import Smoothing
-    from wsilab.slides.slide import Slide
+    from wsilab.studies import predictions
 
-    opened, smoothing = [Slide(path, mpp) for path in slides], Smoothing(**tidying)
-    names = [slide.name.casefold() for slide in opened]
-    if twice := sorted({name for name in names if names.count(name) > 1}):
-        raise WsilabError(f"More than one slide is named {listed(twice)}. Predict them into separate folders.")
-    if not smoothing.kind and smoothing != Smoothing(min_region=smoothing.min_region):
+    opened = predictions.open_slides(slides, mpp)
+    options = predictions.Options(skip_glass=skip_glass, smoothing=Smoothing(**tidying), cropped=not no_crop)
+    if not tidying["kind"] and options.smoothing != Smoothing(min_region=tidying["min_region"]):
         raise WsilabError("--radius and --threshold need --smooth average or --smooth gaussian.")
 
     from wsilab.models.saved import load_model
+    from wsilab.views.classes import save_overview
 
     loaded = load_model(model)
-    if loaded.card.answers == "pixels" and smoothing != Smoothing():
-        raise WsilabError(f"{model} is a U-Net. --smooth and --min-region are for a patch classifier.")
-    for slide in opened:
-        downsample = loaded.card.scale.of(slide)
-        if slide.mpp and not loaded.card.scale.mpp:
-            warnings.warn(
-                f"The model's µm/px is not known, so {slide.name} is read at downsample {downsample:g}. "
-                f"That is right only if it was trained at {slide.mpp * downsample:.3g} µm/px.",
-                stacklevel=1,
-            )
+    predictions.check_fit(loaded, opened, options)
     print(loaded)
-    for slide in opened:
-        print(f"{slide.name}: {_predict(loaded, slide, out, skip_glass, smoothing, not no_crop)}", flush=True)
+    if scheduler:
+        again = _options_again(click.get_current_context(), but={"scheduler", "out"})
+        command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
+        _fail(predictions.predict_on_cluster(scheduler, command, model, opened, out), "slide")
+    else:
+        for slide in opened:
+            print(f"{slide.name}: {predictions.predict_once(loaded, slide, out, options, save_overview)}", flush=True)
+    predictions.write_predictions(out)
     print(out.absolute())
 
 
-def _predict(
-    model: "Model", slide: "Slide", out: Path, skip_glass: bool | None, smoothing: "Smoothing", cropped: bool
-) -> str:
-    from wsilab.core.files import file_name
-    from wsilab.models.decoding import decode_slide
-    from wsilab.models.prediction import predict_slide
-
-    card = model.card
-    if card.answers == "pixels":
-        regions = predict_slide(model, slide, out, bool(skip_glass), cropped)
-        return f"{regions['decision'].sum():,} of {len(regions):,} regions called cancer"
-
-    from wsilab.views.classes import map_figure
-    from wsilab.views.pictures import save_picture
-
-    maps = decode_slide(model, slide, out, skip_glass, smoothing, cropped)
-    save_picture(
-        map_figure(slide, maps, card.classes, card.size * card.scale.of(slide)),
-        out / f"{file_name(slide.name)}.overview.png",
-    )
-    return (
-        listed(f"{(maps['classes'] == number).sum():,} {name}" for number, name in enumerate(card.classes)) + " cells"
-    )
+def _options_again(context: click.Context, but: set[str]) -> list[str]:
+    """Spell out the options that a command was given."""
+    words = []
+    for option in context.command.params:
+        if isinstance(option, click.Option) and option.name and option.name not in but:
+            value = context.params[option.name]
+            if option.is_flag:
+                words += option.opts[:1] if value else option.secondary_opts if value is False else []
+            elif value is not None:
+                words.append(f"{option.opts[0]}={value}")
+    return words
 
 
 @app.command()
@@ -364,6 +357,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the `wsilab` command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log may have no room for µ
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:

@@ -14,10 +14,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+from .machine import threads
+
 # %% ../../nbs/core/threads.ipynb #c03
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-CORES = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+CORES = min(16, threads())
 _NAME = "wsilab-worker"
 
 

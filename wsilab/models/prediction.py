@@ -7,6 +7,7 @@ __all__ = ['refuse_seen', 'score_slides', 'predict_slide']
 
 # %% ../../nbs/models/prediction.ipynb #c02
 import math
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,17 +18,18 @@ import pandas as pd
 import tifffile
 
 from ..core.errors import WsilabError, listed
-from ..core.files import file_name, write_json, writing
+from ..core.files import digest, file_name, remove, writing
 from ..core.palette import colour_table
-from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
 from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
 from ..scoring.exports import tiff_options, tiles_of, traced, write_probabilities
-from ..scoring.maps import DAMAGE_FILE, CoarseMap
+from ..scoring.maps import CoarseMap
 from ..scoring.regions import score_regions
+from ..scoring.stored import PARTS, SCORES_FILE, SCORING_FILE, Scoring, SlideScoring, join_tables
 from ..slides.cohort import Cohort
 from ..slides.geojson import write_geojson
+from ..slides.labelled import LabelledSlide
 from ..slides.legend import CANCER, UNKNOWN, ClassMap
 from ..slides.slide import Slide, slide_fingerprint
 from ..slides.stored import open_tiff
@@ -70,27 +72,34 @@ def refuse_seen(model: Model, cohort: Cohort, names: list[str]) -> None:
         )
 
 
-def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> pd.DataFrame:
-    """Score the slides named in `splits` (name -> split). Write `scores.parquet` and `maps/`, and return the scores."""
+def _score_slide(model: Model, labelled: LabelledSlide, split: str, folder: Path, part: Path) -> None:
+    started, tiling = time.perf_counter(), Tiling.of(model, labelled.slide)
+    tally, downsample = _Tally(tiling), tiling.downsample
+    for tile in predict_tiles(model, labelled.slide, tiling):
+        tally.add(tile, labelled.classes(tile.column * downsample, tile.row * downsample, *tiling.tile, downsample))
+    tally.map.save(folder / "maps" / f"{file_name(labelled.name)}.npz")
+    regions = tally.regions()
+    owner = pd.DataFrame(
+        {"slide": labelled.name, "patient": labelled.patient, "split": split}, regions.index, dtype=str
+    )
+    write_table(part.with_suffix(".parquet"), owner.join(regions))
+    damage = 1 - int(regions["known_pixels"].sum()) / tally.labelled if tally.labelled else 0
+    SlideScoring(seconds=time.perf_counter() - started, damage=damage).save(part)
+
+
+def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> None:
+    """Score the slides named in `splits` (name -> split) into `folder`, passing over those that it holds already."""
     refuse_seen(model, cohort, list(splits))
-    tables, damage = [], {}
-    for name, split in progress(splits.items(), "Scoring slides", len(splits)):
+    parts = {}
+    for number, (name, split) in enumerate(splits.items(), 1):
         labelled = cohort[name]
-        tiling = Tiling.of(model, labelled.slide)
-        tally, downsample = _Tally(tiling), tiling.downsample
-        for tile in predict_tiles(model, labelled.slide, tiling):
-            tally.add(tile, labelled.classes(tile.column * downsample, tile.row * downsample, *tiling.tile, downsample))
-        tally.map.save(folder / "maps" / f"{file_name(name)}.npz")
-        regions = tally.regions()
-        if lost := tally.labelled - int(regions["known_pixels"].sum()):
-            damage[name] = lost / tally.labelled
-        tables.append(
-            pd.DataFrame({"slide": name, "patient": labelled.patient, "split": split}, regions.index).join(regions)
-        )
-    scores = pd.concat(tables, ignore_index=True)
-    write_json(folder / DAMAGE_FILE, damage)
-    write_table(folder / "scores.parquet", scores)
-    return scores
+        key = digest(model.identity, name, labelled.patient, split, labelled.fingerprints(), labelled.slide.mpp)
+        parts[name] = part = folder / PARTS / f"{key}.json"
+        if not (done := part.exists()):
+            _score_slide(model, labelled, split, folder, part)
+        print(f"Slide {number} of {len(splits)}: {'done before' if done else 'scored'}", flush=True)
+    Scoring(slides={name: SlideScoring.load(part) for name, part in parts.items()}).save(folder / SCORING_FILE)
+    join_tables([part.with_suffix(".parquet") for part in parts.values()], folder / SCORES_FILE)
 
 # %% ../../nbs/models/prediction.ipynb #c11
 def predict_slide(
@@ -110,7 +119,8 @@ def predict_slide(
             yield np.dstack([tile.called, cancer])
 
     out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+    remove(out, f"{(prefix := f'.partial-{digest(name)[:12]}-')}*")  # of a killed attempt at this slide
+    with TemporaryDirectory(prefix=prefix, dir=out) as scratch:
         layout: dict[str, Any] = {"shape": (*tiling.size[::-1], 2), "tile": tiling.tile[::-1], "planarconfig": "contig"}
         tifffile.imwrite(
             both := Path(scratch, "both.tif"),

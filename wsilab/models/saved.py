@@ -17,7 +17,7 @@ from zipfile import BadZipFile, ZipFile
 from pydantic import PositiveInt
 
 from ..core.errors import WsilabError
-from ..core.files import writing
+from ..core.files import digest, writing
 from ..core.records import Record
 from .backend import Network, keras
 from ..slides.cohort import Scale
@@ -59,6 +59,11 @@ class Model:
     def fingerprint(self) -> str:
         """A short hash of the weights, by which a report names the model."""
         return hashlib.sha256(b"".join(weights.tobytes() for weights in self.network.get_weights())).hexdigest()[:12]
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that the model's answers depend on."""
+        return digest(self.fingerprint, self.card.model_dump(mode="json"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""

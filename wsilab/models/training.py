@@ -9,7 +9,7 @@ __all__ = ['Loss', 'cross_entropy', 'Recipe', 'validation_loss', 'train']
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,10 +19,10 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import WsilabError
-from ..core.files import writing
 from ..core.progress import progress
+from ..core.records import save_arrays, saved_arrays
 from .backend import Network, keras
-from ..patches.batches import Examples, ordered_batches, training_batches
+from ..patches.batches import Batch, Examples, ordered_batches, training_batches
 from ..scoring.metrics import ratio
 from ..slides.legend import UNKNOWN
 
@@ -66,12 +66,12 @@ class Recipe:
 
 
 def validation_loss(network: Network, examples: Examples, batch_size: int, loss: Loss = cross_entropy) -> float:
-    """Return the mean loss over all known targets, or NaN if there are none."""
+    """Return the mean loss over all known targets: NaN if there are none, and infinite if it overflows."""
     total, known = 0.0, 0
     for pixels, targets in ordered_batches(examples, batch_size):
         count = int(np.count_nonzero(targets != UNKNOWN))
         total, known = total + float(loss(targets, network.predict_on_batch(pixels))) * count, known + count
-    return ratio(total, known)
+    return math.inf if math.isnan(total) else ratio(total, known)
 
 # %% ../../nbs/models/training.ipynb #c08
 def _variables(network: Network) -> list[Any]:
@@ -79,16 +79,33 @@ def _variables(network: Network) -> list[Any]:
 
 
 def _save(path: Path, network: Network, best: list[Any], history: list[dict[str, float]]) -> None:
-    with writing(path) as partial:
-        np.savez(partial, *map(keras.ops.convert_to_numpy, _variables(network)), *best, history=json.dumps(history))
+    now = {f"variable_{number}": keras.ops.convert_to_numpy(one) for number, one in enumerate(_variables(network))}
+    kept = {f"best_{number}": weights for number, weights in enumerate(best)}
+    save_arrays(path, {**now, **kept, "history": json.dumps(history)}, compressed=False)
 
 
 def _restore(path: Path, network: Network) -> tuple[list[Any], list[dict[str, float]]]:
-    with np.load(path) as saved:
-        arrays = (saved[f"arr_{number}"] for number in range(len(saved) - 1))
-        for variable in _variables(network):
-            variable.assign(next(arrays))
-        return list(arrays), json.loads(str(saved["history"]))
+    with saved_arrays(path) as saved:
+        for number, variable in enumerate(_variables(network)):
+            variable.assign(saved[f"variable_{number}"])
+        return [saved[name] for name in saved if name.startswith("best_")], json.loads(str(saved["history"]))
+
+
+def _diverged(epoch: int) -> WsilabError:
+    return WsilabError(f"The loss became NaN in epoch {epoch + 1}. Start anew with a lower `learning_rate`.")
+
+
+def _fit_epoch(network: Network, batches: Iterator[Batch], epoch: int) -> tuple[float, float]:
+    """Return the mean loss, and the seconds spent waiting for batches."""
+    losses, waiting, idle = [], 0.0, time.perf_counter()
+    for batch in batches:
+        waiting += time.perf_counter() - idle
+        network.reset_metrics()
+        losses.append(float(network.train_on_batch(*batch)))
+        if not math.isfinite(losses[-1]):
+            raise _diverged(epoch)
+        idle = time.perf_counter()
+    return sum(losses) / len(losses), waiting
 
 
 def train(
@@ -116,23 +133,25 @@ def train(
     network.optimizer.build(network.trainable_variables)
     best, history = _restore(state, network) if state and state.exists() else ([], [])
     epochs = math.ceil(recipe.steps / per_epoch)
+    if history:
+        print(f"Epoch {len(history)} of {epochs}: done before", flush=True)
     for epoch in range(len(history), epochs):
-        started, steps, total = time.perf_counter(), min(per_epoch, recipe.steps - epoch * per_epoch), 0.0
+        started, steps = time.perf_counter(), min(per_epoch, recipe.steps - epoch * per_epoch)
         batches = training_batches(
             examples, recipe.batch_size, seed=seed, epoch=epoch, turns=recipe.turns, stain=recipe.stain
         )
-        for batch in progress(islice(batches, steps), f"Epoch {epoch + 1} of {epochs}", steps):
-            network.reset_metrics()
-            if not math.isfinite(total := total + float(network.train_on_batch(*batch))):
-                raise WsilabError(f"The loss became NaN in epoch {epoch + 1}. Lower `learning_rate`.")
+        label = f"Epoch {epoch + 1} of {epochs}"
+        mean, waiting = _fit_epoch(network, progress(islice(batches, steps), label, steps), epoch)
         held_out = validation_loss(network, validation, recipe.batch_size, held_out_loss)
+        if held_out == math.inf or not all(np.isfinite(weights).all() for weights in network.get_weights()):
+            raise _diverged(epoch)
         if recipe.keep_best and held_out < np.nanmin([math.inf, *(row["validation_loss"] for row in history)]):
             best = network.get_weights()
-        seconds = time.perf_counter() - started
-        history.append({"epoch": epoch + 1, "loss": total / steps, "validation_loss": held_out, "seconds": seconds})
+        spent = {"seconds": time.perf_counter() - started, "waiting": waiting}
+        history.append({"epoch": epoch + 1, "loss": mean, "validation_loss": held_out, **spent})
         if state:
             _save(state, network, best, history)
-        print(f"Epoch {epoch + 1} of {epochs}: loss {total / steps:.3f}, validation loss {held_out:.3f}", flush=True)
+        print(f"{label}: loss {mean:.3f}, validation loss {held_out:.3f}", flush=True)
         if watch:
             watch(pd.DataFrame(history))
     if best:

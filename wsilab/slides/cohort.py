@@ -93,10 +93,15 @@ class Cohort:
         )
         return captioned(self, table.reset_index())
 
+    @property
+    def files(self) -> list[Path]:
+        """The files that the cohort is made of."""
+        named = (file for one in self for file in (one.path, one.labels_path, one.corrections_path))
+        return [self.path, self.table, *(file for file in named if file and file.exists())]
+
     def protect(self, path: Path) -> None:
         """Refuse `path` as a place to write if it is one of the cohort's own files."""
-        own = [self.path, self.table, *(file for one in self for file in (one.path, one.labels_path) if file)]
-        if path.exists() and any(map(path.samefile, own)):
+        if path.exists() and any(map(path.samefile, self.files)):
             raise WsilabError(f"{path} is one of the cohort's own files. Choose another name.")
 
     def only(self, names: Sequence[str]) -> "Cohort":

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from ..core.errors import refuse, unknown_name
+from ..core.records import FORMAT, check_format
 from ..core.typed import read_yaml, validated
 from .legend import STUDY_CLASSES, UNKNOWN, UNLABELLED, Legend, label_key
 from .table import Microns, PathText
@@ -42,6 +43,7 @@ _Keys = Annotated[list[str], BeforeValidator(_keys)]
 class Description(BaseModel):
     """The keys of `cohort.yaml`."""
 
+    format: int = FORMAT
     slides: PathText
     classes: Annotated[dict[str, _Keys], Field(min_length=1, max_length=250)]
     cut_out: _Keys = []
@@ -57,6 +59,7 @@ class Description(BaseModel):
 def read_description(path: Path) -> tuple[Description, Legend]:
     """Read `cohort.yaml`. A study's three classes come out in one fixed order, others in the file's."""
     given = {name: value for name, value in read_yaml(path).items() if value is not None}
+    check_format(int(found) if (found := str(given.get("format"))).isdecimal() else FORMAT, path)
     told = validated(Description, given, path, "key")
     spelt = tuple(name.lower() if name.lower() in (*STUDY_CLASSES, "unknown") else name for name in told.classes)
     classes = STUDY_CLASSES if set(spelt) == set(STUDY_CLASSES) else spelt

@@ -7,7 +7,8 @@ __all__ = ['CLASSIFIED_FILE', 'Classified', 'worst_mistakes', 'score_patches', '
            'load_classified']
 
 # %% ../../nbs/studies/classified.ipynb #c02
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +17,15 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import WsilabError, listed, refuse
-from ..core.files import relative, write_json, writing
-from ..core.records import Record
+from ..core.files import digest, relative, remove, write_json
+from ..core.locks import locked
+from ..core.records import Record, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from ..patches.folders import EXTRACTION_FILE
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..scoring.confusion import by_class, confusion, overall
+from ..scoring.regions import Probabilities
+from ..scoring.stored import PARTS
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.pairing import split_named
@@ -33,7 +37,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/studies/classified.ipynb #c03
 CLASSIFIED_FILE = "classified.json"
-_MISTAKES = 24
+_MISTAKES, _PART = 24, 2048
 
 
 class Classified(Record):
@@ -65,15 +69,42 @@ def _figures(scores: pd.DataFrame, classes: Sequence[str]) -> dict[str, Any]:
     return {**overall(scores, classes), "classes": each, "confusion": confusion(scores, classes).to_numpy().tolist()}
 
 
+def _classify(model: "Model", source: Source, patches: pd.DataFrame, out: Path) -> tuple[Probabilities, float]:
+    """Classify in parts, each kept until all are done. Return the probabilities, and the seconds that they took."""
+    from wsilab.models.decoding import classify  # here, so that a report loads no TensorFlow
+
+    found, seconds, starts = [], 0.0, range(0, len(patches), _PART)
+    for number, start in enumerate(starts, 1):
+        rows, started = patches[start : start + _PART], time.perf_counter()
+        part = out / PARTS / f"{digest(model.identity, table_digest(rows.reset_index(drop=True).reset_index()))}.npz"
+        if not (done := part.exists()):
+            probabilities = classify(model, source.examples(rows.assign(**{"class": "any"}), ["any"]))
+            save_arrays(part, {"probabilities": probabilities, "seconds": time.perf_counter() - started})
+        with saved_arrays(part) as saved:
+            found.append(saved["probabilities"])
+            seconds += float(saved["seconds"])
+        print(f"Part {number} of {len(starts)}: {'done before' if done else 'scored'}", flush=True)
+    return np.concatenate(found), seconds
+
+
 def score_patches(
-    model: "Model", source: Source, patches: pd.DataFrame, out: Path, notes: Sequence[str] = ()
+    model: "Model",
+    source: Source,
+    patches: pd.DataFrame,
+    out: Path,
+    notes: Sequence[str] = (),
+    timed: Callable[[float], object] = float,
 ) -> pd.DataFrame:
-    """Classify `patches`, and write their scores, `metrics.json` and the worst mistakes' pixels in `out`."""
-    from wsilab.models.decoding import classify, with_calls  # here, so that a report loads no TensorFlow
+    """Classify `patches`, and write their scores, `metrics.json` and the worst mistakes' pixels in `out`.
+
+    `timed` is told the seconds that classifying took.
+    """
+    from wsilab.models.decoding import with_calls
 
     unlearnt = sorted(set(patches["class"]) - set(model.card.classes))
-    classes = (*model.card.classes, *unlearnt)
-    probabilities = np.pad(classify(model, source.examples(patches, classes)), [(0, 0), (0, len(unlearnt))])
+    classes, (probabilities, seconds) = (*model.card.classes, *unlearnt), _classify(model, source, patches, out)
+    probabilities = np.pad(probabilities, [(0, 0), (0, len(unlearnt))])
+    timed(seconds)
     scores = with_calls(
         patches.drop(columns=["fingerprint", "slide_fingerprint"]).reset_index(drop=True), probabilities, classes
     )
@@ -85,8 +116,7 @@ def score_patches(
     split = "test" if "test" in figures else "validation"
     mistakes = worst_mistakes(scores[scores["split"] == split])
     examples = source.examples(mistakes, classes)
-    with writing(out / "mistakes.npz") as partial:
-        np.savez_compressed(partial, pixels=[examples.read(n)[0] for n in range(examples.count)])
+    save_arrays(out / "mistakes.npz", {"pixels": [examples.read(number)[0] for number in range(examples.count)]})
     write_table(out / "scores.parquet", scores)
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
     tested = set(scores.loc[scores["split"] == "test", "slide"].unique())
@@ -104,6 +134,7 @@ def score_patches(
         generated=generated,
         notes=tuple(notes),
     ).save(out / CLASSIFIED_FILE)
+    remove(out, PARTS)
     return scores
 
 # %% ../../nbs/studies/classified.ipynb #c05
@@ -114,7 +145,7 @@ def _among(patches: pd.DataFrame, fingerprints: Sequence[str]) -> pd.Series:
 def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     card = model.card
-    check_free(out, CLASSIFIED_FILE)
+    check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
     if (path.resolve().parent / EXTRACTION_FILE).exists() and is_patch_folder(path) and not split_named(path.name):
         raise WsilabError(
             f"{path} is one slide of an extraction. Give the folder above it, which knows where it is from."
@@ -162,11 +193,12 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
         ).any(),
         f"The model has no class {lacking}; those count as mistakes.": not known.all(),
     }
-    if (out / CLASSIFIED_FILE).exists():
-        before = Classified.load(out / CLASSIFIED_FILE)
-        differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches[~seen]))
-        refuse_changes(out, "evaluation", ["The model or the patches differ."] * differs)
-    return score_patches(model, source, patches[~seen], out, [note for note, holds in notes.items() if holds])
+    with locked(out / ".lock"):
+        if (out / CLASSIFIED_FILE).exists():
+            before = Classified.load(out / CLASSIFIED_FILE)
+            differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches[~seen]))
+            refuse_changes(out, "evaluation", ["The model or the patches differ."] * differs)
+        return score_patches(model, source, patches[~seen], out, [note for note, holds in notes.items() if holds])
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,5 +217,5 @@ def load_classified(folder: Path) -> ClassifierResults:
         raise WsilabError(f"The classifier in {folder} has not finished, so there is nothing to report yet.")
     facts, scores = Classified.load(folder / CLASSIFIED_FILE), pd.read_parquet(folder / "scores.parquet")
     scores = scores[scores["split"] == facts.split]
-    with np.load(folder / "mistakes.npz") as saved:
+    with saved_arrays(folder / "mistakes.npz") as saved:
         return ClassifierResults(facts, scores, worst_mistakes(scores), saved["pixels"])

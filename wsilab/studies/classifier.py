@@ -14,14 +14,16 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.errors import WsilabError, listed
-from ..core.files import digest
+from ..core.files import digest, fingerprint
+from ..core.locks import claimed_by_another, locked
 from ..core.records import Record
 from ..core.tables import table_digest
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import checked_cohort
 from ..slides.table import SPLITS
-from .folder import check_free, refuse_changes
+from .folder import SlideFacts, changed_slides, check_free, is_trained, refuse_changes
+from .provenance import PROVENANCE_FILE
 from .settings import ClassifierSettings, changed_settings
 
 # %% ../../nbs/studies/classifier.ipynb #c04
@@ -33,9 +35,16 @@ class Classifier(Record):
     """What a classifier is trained on, and how."""
 
     settings: ClassifierSettings
+    weights: str  # their name, or a file's fingerprint
+    slides: dict[str, SlideFacts]  # none for a folder of patches
     patches: str  # a hash
     counts: dict[str, dict[str, int]]  # class -> split -> patches
     notes: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that training depends on. Where files lie is no part of it."""
+        return digest(self.settings.model_dump(exclude={"weights"}), self.weights, self.patches)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,49 +130,69 @@ def _notes(source: Source, counts: pd.DataFrame) -> Iterator[str]:
         yield "Each slide's folder is taken to be a patient of its own."
 
 
+def _patches(source: Source, method: str) -> tuple[pd.DataFrame, int]:
+    """Return what to train, validate and test on, and how many held-out copies of training patches are left out."""
+    patches = source.patches.assign(split=_split(source, method))
+    learnt = patches.loc[patches["split"] == "train", "fingerprint"]
+    copies = (patches["split"] != "train") & (patches["fingerprint"] != "") & patches["fingerprint"].isin(learnt)
+    tested = patches["split"] == "test"
+    cells = source.scored(patches[~copies & tested]).assign(split="test")
+    if tested.any() and source.cohort and cells.empty:
+        raise WsilabError(f"{source.path}: no cell of the test slides' grid is half annotated. Use a smaller `size`.")
+    return pd.concat([patches[~copies & ~tested], cells], ignore_index=True), int(copies.sum())
+
+
+def _counts(source: Source, patches: pd.DataFrame) -> pd.DataFrame:
+    """Count the patches of each class in each split, and refuse too few to train on."""
+    counts = pd.crosstab(patches["class"].astype(str), patches["split"])
+    counts = counts.reindex(source.classes, columns=[split for split in SPLITS if split in counts], fill_value=0)
+    learnt = counts[counts["train"] > 0]
+    if not 2 <= len(learnt) <= 250:
+        raise WsilabError(
+            f"{source.path}: training needs 2 to 250 classes, and has patches of {listed(learnt.index)}. "
+            "Try a smaller `size`."
+        )
+    if "validation" not in learnt or not learnt["validation"].any():
+        raise WsilabError(f"{source.path}: no patches are left for validation. Add patients, or use a smaller `size`.")
+    return counts
+
+# %% ../../nbs/studies/classifier.ipynb #c08
+def _changes(asked: ClassifierSettings, record: Classifier, stored: Classifier) -> list[str]:
+    same_weights = {"weights": stored.settings.weights} if record.weights == stored.weights else {}
+    changes = [*changed_settings(asked.model_copy(update=same_weights), stored.settings)]
+    changes += ["The file of `weights` changed."] * (not same_weights and asked.weights == stored.settings.weights)
+    changes += changed_slides(record.slides, stored.slides) if record.slides and stored.slides else []
+    if changes or record.patches == stored.patches:
+        return changes
+    names = [name for name in {**stored.counts, **record.counts} if record.counts.get(name) != stored.counts.get(name)]
+    return [f"The number of patches of {listed(names)} changed." if names else "The patches or their splits changed."]
+
+
+def _join(asked: ClassifierSettings, record: Classifier, out: Path) -> Classifier:
+    with locked(out / ".lock"):
+        stored = Classifier.load(out / CLASSIFIER_FILE) if (out / CLASSIFIER_FILE).exists() else None
+        if stored and (any(out.glob("state-*.npz")) or is_trained(out) or claimed_by_another(out)):
+            refuse_changes(out, "classifier", _changes(asked, record, stored))
+            settings = stored.settings.model_copy(update={"weights": asked.weights})
+            return stored.model_copy(update={"settings": settings})
+        (out / PROVENANCE_FILE).unlink(missing_ok=True)
+        record.save(out / CLASSIFIER_FILE)
+        return record
+
+
 def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> ClassifierPlan:
     """Plan a classifier on a cohort or a folder of patches, and store the plan in `out`, unless that holds another."""
     check_free(out, CLASSIFIER_FILE)
     source = _source(path, settings)
-    patches = source.patches.assign(split=_split(source, settings.method))
-    learnt = patches.loc[patches["split"] == "train", "fingerprint"]
-    copies = (patches["split"] != "train") & (patches["fingerprint"] != "") & patches["fingerprint"].isin(learnt)
-    tested = patches["split"] == "test"
-    patches = pd.concat(
-        [patches[~copies & ~tested], source.scored(patches[~copies & tested]).assign(split="test")], ignore_index=True
-    )
-    if tested.any() and source.cohort and not (patches["split"] == "test").any():
-        raise WsilabError(f"{path}: no cell of the test slides' grid is half annotated. Use a smaller `size`.")
-    counts = pd.crosstab(patches["class"].astype(str), patches["split"])
-    counts = counts.reindex(source.classes, columns=[split for split in SPLITS if split in counts], fill_value=0)
-    classes = tuple(counts.index[counts["train"] > 0])
-    if not 2 <= len(classes) <= 250:
-        raise WsilabError(
-            f"{path}: training needs 2 to 250 classes, and has patches of {listed(classes)}. Try a smaller `size`."
-        )
-    if "validation" not in counts or not counts.loc[list(classes), "validation"].any():
-        raise WsilabError(f"{path}: no patches are left for validation. Add patients, or use a smaller `size`.")
-    notes = [*_notes(source, counts)]
-    notes += (
-        [f"{copies.sum():,} held-out patches are copies of training patches, and are left out."] if copies.any() else []
-    )
+    patches, copies = _patches(source, settings.method)
+    counts, weights = _counts(source, patches), Path(settings.weights).expanduser()
+    notes = [f"{copies:,} held-out patches are copies of training patches, and are left out."] * bool(copies)
     record = Classifier(
         settings=settings.model_copy(update={"size": source.size}).settled(),
+        weights=fingerprint(weights) if weights.is_file() else settings.weights,
+        slides={labelled.name: SlideFacts.of(labelled) for labelled in source.cohort or ()},
         patches=digest(table_digest(patches), source.scale.mpp),
         counts=counts.to_dict("index"),
-        notes=tuple(notes),
+        notes=(*_notes(source, counts), *notes),
     )
-    if (out / CLASSIFIER_FILE).exists() and any(
-        [*out.glob("state-*.npz"), *out.glob("model.keras")]
-    ):  # work to protect
-        stored = Classifier.load(out / CLASSIFIER_FILE)
-        changes = list(changed_settings(settings, stored.settings))
-        refuse_changes(
-            out,
-            "classifier",
-            changes or ["The patches, their labels or their splits differ."] * (stored.patches != record.patches),
-        )
-        record = stored
-    else:
-        record.save(out / CLASSIFIER_FILE)
-    return ClassifierPlan(record, source, patches, classes)
+    return ClassifierPlan(_join(settings, record, out), source, patches, tuple(counts.index[counts["train"] > 0]))

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.errors import WsilabError, refuse
-from ..core.files import relative, write_json
-from ..scoring.metrics import measure
+from ..core.files import relative, remove, write_json
+from ..core.locks import locked
+from ..scoring.metrics import MEASURED, measure
+from ..scoring.stored import PARTS, read_scores
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from .folder import Scored, SlideFacts, check_free, refuse_changes
@@ -38,7 +40,7 @@ class Evaluation(Scored):
 
 def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
     """Score the test slides, or all slides if none is marked so. Write the scores and `metrics.json` in `out`."""
-    from wsilab.models.prediction import refuse_seen, score_slides  # here, so that a report loads no TensorFlow
+    from wsilab.models.prediction import refuse_seen  # here, so that a report loads no TensorFlow
 
     check_free(out, EVALUATION_FILE)
     cohort.require_study_classes()
@@ -58,6 +60,13 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         validated=any(labelled.fingerprints()[0] in model.card.validated_on for labelled in tested),
         metrics={},
     )
+    with locked(out / ".lock"):
+        return _score(model, tested, started, out)
+
+
+def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> dict[str, float]:
+    from wsilab.models.prediction import score_slides
+
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
     refuse_changes(
         out,
@@ -65,9 +74,11 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         ["The model or the slides differ."] * ((before.model, before.slides) != (started.model, started.slides)),
     )
     started.save(out / EVALUATION_FILE)
-    metrics = measure(score_slides(model, tested, started.splits, out))
-    started.model_copy(update={"metrics": metrics}).save(out / EVALUATION_FILE)
+    score_slides(model, tested, started.splits, out)
+    metrics = measure(read_scores(out, "test", MEASURED))
     write_json(out / "metrics.json", metrics)
+    started.model_copy(update={"metrics": metrics}).save(out / EVALUATION_FILE)
+    remove(out, PARTS)
     return metrics
 
 

@@ -13,6 +13,7 @@ import re
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
@@ -22,7 +23,7 @@ from nbclient.exceptions import DeadKernelError
 
 import wsilab
 from ..core.errors import WsilabError
-from ..core.progress import PLAIN_PROGRESS
+from .jobs import Link
 
 # %% ../../nbs/studies/notebooks.ipynb #c04
 def lab_notebook(name: str) -> Path:
@@ -32,16 +33,38 @@ def lab_notebook(name: str) -> Path:
     return shipped if shipped.exists() else package.parent / "nbs" / "lab" / shipped.name
 
 # %% ../../nbs/studies/notebooks.ipynb #c06
-class _OwnKernel(AsyncKernelManager):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
+_LONGEST_SOCKET_FOLDER = 90
 
-    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-        # The kernel's own streams only repeat what the notebook gets.
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        environment = {**os.environ, PLAIN_PROGRESS: "1", "PYTHONSAFEPATH": "1"}
-        environment.pop("MPLBACKEND", None)
-        await super().start_kernel(**{**options, **quiet, "env": environment})
+
+def _kernel_manager(link: Link, private: str) -> type[AsyncKernelManager]:
+    posix = os.name == "posix"
+    sockets = (
+        {"transport": "ipc", "ip": f"{private}/k"}
+        if posix and len(os.fsencode(private)) < _LONGEST_SOCKET_FOLDER
+        else {}
+    )
+
+    class OwnKernel(AsyncKernelManager):
+        def __init__(self, **options: Any) -> None:
+            specs, file = KernelSpecManager(kernel_dirs=[]), f"{private}/kernel.json"
+            super().__init__(kernel_spec_manager=specs, connection_file=file, **sockets, **options)
+
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            orphaned = f"--IPKernelApp.code_to_run=import os; os.getppid() == {os.getpid()} or os._exit(1)"
+            options["extra_arguments"] = [*options.get("extra_arguments", ()), *[orphaned] * posix]
+            # The kernel's own streams only repeat what the notebook gets.
+            await super().start_kernel(
+                **options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=link.environment
+            )
+
+        async def _async_is_alive(self) -> bool:  # asked every second
+            if link.stopped() and self.provisioner:
+                await self.provisioner.kill()
+            return await super()._async_is_alive()
+
+        is_alive = _async_is_alive
+
+    return OwnKernel
 
 
 class _Lines(io.TextIOBase):
@@ -64,23 +87,27 @@ class NotebookError(WsilabError):
     """A notebook that did not run to its end."""
 
 
-def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], show: Callable[[str], None]) -> None:
-    """Execute `source` into `executed`, passing each line that it prints to `show` as it comes."""
+def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], link: Link) -> None:
+    """Execute `source` into `executed`, passing on each line that it prints as it comes."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     executed.parent.mkdir(parents=True, exist_ok=True)
     try:
-        papermill.execute_notebook(
-            source,
-            # papermill fills in {fields} in a path, and our folder may have braces in its name.
-            str(executed.absolute()).replace("{", "{{").replace("}", "}}"),
-            dict(parameters),
-            progress_bar=False,
-            stdout_file=_Lines(show),
-            stderr_file=_Lines(show),
-            kernel_manager_class=_OwnKernel,
-        )
+        with TemporaryDirectory(prefix="wsilab-") as private:
+            papermill.execute_notebook(
+                source,
+                # papermill fills in {fields} in a path, and our folder may have braces in its name.
+                str(executed.absolute()).replace("{", "{{").replace("}", "}}"),
+                dict(parameters),
+                progress_bar=False,
+                start_timeout=600,  # a shared file system can be slow to give up its libraries
+                stdout_file=_Lines(link.say),
+                stderr_file=_Lines(link.say),
+                kernel_manager_class=_kernel_manager(link, private),
+            )
     except papermill.PapermillExecutionError as error:
         kind = "" if error.ename == WsilabError.__name__ else f"{error.ename}: "
         raise NotebookError(kind + re.sub(r"\x1b\[[\d;]*m", "", error.evalue)) from error
     except DeadKernelError as error:
         raise NotebookError("Its kernel died: it was killed, or ran out of memory.") from error
+    except RuntimeError as error:
+        raise NotebookError(f"Its kernel did not start: {error}") from error

@@ -66,9 +66,8 @@ def read_classifier_parameters(namespace: Mapping[str, Any]) -> tuple[Path, Path
 # %% ../../nbs/studies/parameters.ipynb #c07
 def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], range]:
     """Return the settings, distributions and seeds. Those that are not given are the preset's."""
-    for name, option in {"seed": "--seeds N", "out": "--out DIR", "cohort": "the first argument"}.items():
-        if name in given:
-            raise WsilabError(f"`{name}` is a parameter of one run's notebook. For a study, use {option}.")
+    if "seed" in given:
+        raise WsilabError("`seed` is a parameter of one run's notebook. For a study, use --seeds N.")
     rest = dict(given)
     if "distributions" in rest and "distribution" not in rest:
         rest["distribution"] = rest.pop("distributions")

@@ -8,6 +8,7 @@ __all__ = ['Facts', 'Digest', 'Results', 'StudyResults', 'load_study']
 # %% ../../nbs/studies/results.ipynb #c02
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,16 +18,30 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..core.errors import WsilabError
+from ..core.errors import WsilabError, listed
 from ..core.files import file_name
+from ..core.locks import claimed_by_another
 from ..core.markup import captioned
+from ..core.records import saved_arrays
 from ..patches.sampling import Arm
-from ..scoring.maps import DAMAGE_FILE, CoarseMap
+from ..scoring.maps import CoarseMap
 from ..scoring.metrics import METRICS, curves
+from ..scoring.stored import SCORING_FILE, Scoring, read_scores
 from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
 from ..slides.slide import slide_fingerprint
-from .folder import ERROR_FILE, RESULT_FILE, STUDY_FILE, Result, Scored, Study, run_folder
+from wsilab.studies.folder import (
+    ERROR_FILE,
+    RESULT_FILE,
+    STATE_FILE,
+    STUDY_FILE,
+    Result,
+    Scored,
+    Study,
+    is_finished,
+    is_trained,
+    run_folder,
+)
 
 # %% ../../nbs/studies/results.ipynb #c03
 Facts = TypeVar("Facts", bound=Scored, covariant=True)
@@ -55,7 +70,7 @@ class Results(Generic[Facts]):
 
     def scores(self, run: str, split: str = "test") -> pd.DataFrame:
         """Return one split's regions of the run in the folder `run`."""
-        return pd.read_parquet(self.folder / run / "scores.parquet", filters=[("split", "==", split)])
+        return read_scores(self.folder / run, split)
 
     def map(self, run: str, slide: str) -> CoarseMap:
         """Return a run's coarse map of a validation or test slide."""
@@ -63,10 +78,8 @@ class Results(Generic[Facts]):
 
     def damage(self) -> dict[str, float]:
         """Return the largest share of each damaged test slide's labelled pixels that a run could not score."""
-        shares = pd.DataFrame(
-            [json.loads((self.folder / run / DAMAGE_FILE).read_bytes()) for run in self.runs["folder"]]
-        )
-        return {name: share for name, share in shares.max().items() if name in self.tested}
+        runs = [Scoring.load(self.folder / run / SCORING_FILE).slides for run in self.runs["folder"]]
+        return {name: share for name in self.tested if (share := max(run[name].damage for run in runs))}
 
     @property
     def tested(self) -> list[str]:
@@ -106,6 +119,13 @@ class StudyResults(Results[Study]):
     arms: list[tuple[Arm, list[Result]]]
     left_out: dict[str, str]
 
+    def missing(self) -> str:
+        """Name the runs that are left out, and why; or return nothing."""
+        causes = pd.Series(self.left_out, dtype=str)
+        lines = [f"{listed(runs.index)}: {cause}" for cause, runs in causes.groupby(causes, sort=False)]
+        opening = f"{len(causes)} of {len(causes) + len(self.runs)} runs are left out:"
+        return "\n".join([opening, *lines]) if lines else ""
+
     def __repr__(self) -> str:
         return f"Study of {len(self.arms)} arms in {len(self.runs)} runs, judged by {self.facts.settings.metric}"
 
@@ -120,8 +140,18 @@ def _place(run: Result) -> tuple[bool, int, str, int]:
     return run.arm.name != "balanced", run.arm.counts["other"], run.arm.name, run.seed
 
 
+def _unfinished(run: Path) -> str:
+    with suppress(FileNotFoundError):  # the run may move on while we look
+        return f"Failed: {(run / ERROR_FILE).read_text(encoding='utf-8')}"
+    reached = "before its first epoch" if any(run.glob("[!.]*")) else ""
+    with suppress(FileNotFoundError, WsilabError), saved_arrays(run / STATE_FILE) as state:
+        reached = f"after epoch {len(json.loads(str(state['history'])))}"
+    reached = "while scoring" if is_trained(run) else reached
+    return f"{'Running' if claimed_by_another(run) else 'Stopped'}, {reached}." if reached else "Not started."
+
+
 def load_study(path: str | os.PathLike[str]) -> StudyResults:
-    """Read the runs in a study's folder."""
+    """Read the runs in a study's folder, whether or not all have finished."""
     folder = Path(path)
     if not (folder / STUDY_FILE).exists():
         raise WsilabError(
@@ -129,17 +159,14 @@ def load_study(path: str | os.PathLike[str]) -> StudyResults:
         )
     study, finished, left_out = Study.load(folder / STUDY_FILE), {}, {}
     for run in sorted(folder.glob("runs/*-seed-*/")):
-        if not (run / RESULT_FILE).exists():
-            error = run / ERROR_FILE
-            left_out[run.name] = error.read_text(encoding="utf-8") if error.exists() else "Not finished."
+        if not is_finished(run):
+            left_out[run.name] = _unfinished(run)
         elif (result := Result.load(run / RESULT_FILE)).study != study.identity:
             left_out[run.name] = "It is a run of another study."
         elif run != run_folder(folder, result.arm.name, result.seed):
             left_out[run.name] = "It is a copy of a run, or has been renamed."
         else:
             finished[f"runs/{run.name}"] = result
-    if not finished:
-        raise WsilabError(f"No run in {folder} has finished, so there is nothing to report yet.")
     ordered = sorted(finished.items(), key=lambda run: _place(run[1]))
     rows = [(one.arm.name, one.seed, *(one.metrics[name] for name in METRICS), run) for run, one in ordered]
     arms = {one.arm.name: one.arm for _, one in ordered}

@@ -6,63 +6,112 @@
 __all__ = ['run_study', 'run_classifier']
 
 # %% ../../nbs/studies/runner.ipynb #c02
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import refuse
 from ..core.files import write_text
+from ..core.locks import BusyError, claimed_by_another, locked
+from ..slides.checks import checked_cohort
+from .board import Board
 from .classified import CLASSIFIED_FILE
 from .classifier import ClassifierPlan
-from .folder import ERROR_FILE, RESULT_FILE, run_folder
+from .folder import ERROR_FILE, RESULT_FILE, STUDY_FILE, is_finished, run_folder
+from .jobs import Job, Link, local_places, run_job, run_jobs
 from .notebooks import NotebookError, lab_notebook, run_notebook
-from .plan import Plan
+from .parameters import read_study_request
+from .plan import Plan, plan_study, store_study
+from .preview import preview
 
-# %% ../../nbs/studies/runner.ipynb #c03
-_OUTPUTS = (RESULT_FILE, "model.keras", "scores.parquet")
-
-
-def _finished(folder: Path, outputs: Sequence[str] = _OUTPUTS) -> bool:
-    return all((folder / name).exists() for name in outputs)
+# %% ../../nbs/studies/runner.ipynb #c04
+_RESULTS = {"study": RESULT_FILE, "classify": CLASSIFIED_FILE}
 
 
-def _execute(
-    notebook: str, folder: Path, parameters: Mapping[str, Any], outputs: Sequence[str], say: Callable[[str], None]
-) -> None:
-    """Run a lab notebook that writes `outputs`, the first of them last."""
-    (folder / outputs[0]).unlink(missing_ok=True)
-    run_notebook(lab_notebook(notebook), folder / f"{notebook}.ipynb", parameters, say)
-    if not _finished(folder, outputs):
-        raise NotebookError("The notebook stopped before it had written its results.")
+def _is_done(notebook: str, folder: Path) -> bool:
+    return is_finished(folder, _RESULTS[notebook]) and not (folder / f"{notebook}.running.ipynb").exists()
+
+
+def _execute(notebook: str, folder: Path, parameters: Mapping[str, Any], link: Link) -> None:
+    """A job: run a lab notebook on `folder`, unless that is done or in other hands."""
+    running = folder / f"{notebook}.running.ipynb"
+    with locked(folder / ".runner.lock", patience=0):
+        if claimed_by_another(folder):
+            raise BusyError(f"Another process is working in {folder}.")
+        if _is_done(notebook, folder):
+            return
+        try:
+            run_notebook(lab_notebook(notebook), running, parameters, link)
+            if not is_finished(folder, _RESULTS[notebook]):
+                raise NotebookError("The notebook stopped before it had written its results.")
+        except (NotebookError, OSError) as error:
+            if not link.stopped() and not is_finished(folder, _RESULTS[notebook]):
+                with suppress(OSError):  # the disk may be full
+                    write_text(folder / ERROR_FILE, str(error))
+                if isinstance(error, NotebookError):
+                    running.replace(folder / f"{notebook}.ipynb")
+            raise
+        running.replace(folder / f"{notebook}.ipynb")
+
+
+def _study_jobs(plan: Plan, out: Path, distributions: Sequence[str], seeds: Sequence[int]) -> dict[str, Job]:
+    """Return the runs that `out` lacks, seed by seed. Each gets its folder, by which a report knows what is missing."""
+    shared = {"cohort": str(plan.cohort.path), "out": str(out.absolute()), **plan.study.settings.model_dump()}
+    jobs = dict[str, Job]()
+    for seed, distribution in product(seeds, distributions):
+        folder, name = run_folder(out.absolute(), distribution, seed), f"{distribution}, seed {seed}"
+        plan.study.check_run(folder)
+        if _is_done("study", folder):
+            print(f"{name}: already done")
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+            jobs[name] = partial(_execute, "study", folder, {**shared, "distribution": distribution, "seed": seed})
+    return jobs
 
 
 def run_study(
-    plan: Plan, out: Path, distributions: Sequence[str], seeds: Sequence[int], say: Callable[[str], None] = print
-) -> dict[Path, str]:
-    """Make the runs that `out` still lacks, seed by seed. Return the folder and cause of each that failed."""
-    shared = {"cohort": str(plan.cohort.path), "out": str(out.absolute()), **plan.study.settings.model_dump()}
-    runs, failures = list(product(seeds, distributions)), {}
-    for number, (seed, distribution) in enumerate(runs, 1):
-        folder = run_folder(out, distribution, seed)
-        say(
-            f"Run {number} of {len(runs)}: {distribution}, seed {seed}{' is already done' if _finished(folder) else ''}"
-        )
-        if _finished(folder):
-            continue
-        parameters = {**shared, "distribution": distribution, "seed": seed}
-        try:
-            _execute("study", folder, parameters, _OUTPUTS, lambda line: say(f"  {line}"))
-        except NotebookError as error:
-            failures[folder] = str(error)
-            write_text(folder / ERROR_FILE, str(error))
-            say(f"  Failed: {error}")
-    return failures
+    cohort: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    jobs: int = 1,
+    scheduler: object = None,
+    dry_run: bool = False,
+    **given: Any,
+) -> dict[str, str]:
+    """Make the runs that the study in `out` still lacks. Return the cause for each that failed.
+
+    `given` holds `distribution`, `seeds` and any settings. `scheduler` is a Dask scheduler's address, or a cluster.
+    """
+    refuse(
+        "The request",
+        ["`jobs` is for this machine. A cluster runs one job on each worker."] * (jobs > 1 and bool(scheduler)),
+    )
+    settings, distributions, seeds = read_study_request(given)
+    loaded, out = checked_cohort(Path(cohort)), Path(out)
+    plan = plan_study(loaded, settings, distributions, out)
+    plan.check(distributions)
+    with ExitStack() as stack:
+        places = local_places(min(jobs, len(distributions) * len(seeds)))
+        if scheduler and not dry_run:
+            from wsilab.studies.cluster import connected  # here, since Dask is optional
+
+            cluster = stack.enter_context(connected(scheduler, loaded.files, out))
+            native, places = cluster.await_workers(), cluster.places
+            if not (out / STUDY_FILE).exists():
+                plan = plan.with_precision(settings.settled(native).precision)
+        plan = plan if dry_run else store_study(plan, settings, distributions, out)
+        print(preview(plan, distributions, seeds), end="\n\n", flush=True)
+        missing = {} if dry_run else _study_jobs(plan, out, distributions, seeds)
+        return run_jobs(missing, places, Board(missing))
 
 
-def run_classifier(plan: ClassifierPlan, source: Path, out: Path, say: Callable[[str], None] = print) -> None:
+def run_classifier(plan: ClassifierPlan, source: Path, out: Path) -> None:
     """Train and score the planned classifier, unless `out` holds it already."""
-    outputs = CLASSIFIED_FILE, "model.keras", "scores.parquet"
-    if _finished(out, outputs):
-        return say("This classifier is already trained.")
+    if _is_done("classify", out):
+        return print("This classifier is already trained.")
     parameters = {"cohort": str(source.absolute()), "out": str(out.absolute()), **plan.record.settings.model_dump()}
-    _execute("classify", out, parameters, outputs, say)
+    run_job(partial(_execute, "classify", out.absolute(), parameters))

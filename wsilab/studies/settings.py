@@ -8,12 +8,12 @@ __all__ = ['Count', 'Downsample', 'DEFAULT_MPP', 'Kind', 'Training', 'Settings',
 
 # %% ../../nbs/studies/settings.ipynb #c02
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..core.errors import WsilabError, unknown_name
+from ..core.machine import gpus, has_bfloat16
 from ..core.typed import validated
 from ..patches.imbalance import Weighting
 from ..slides.table import Microns
@@ -37,13 +37,12 @@ class Training(BaseModel):
     schedule: bool = True
     turns: bool = True
     stain: Annotated[float, Field(ge=0, le=1)] = 0.2
-    precision: Literal["float32", "bfloat16"] | None = None  # bfloat16 where the processor has it
+    precision: Literal["float32", "bfloat16"] | None = None  # bfloat16 where the hardware has it
 
-    def settled(self) -> Self:
-        """Return these settings with this machine's precision, if none was chosen."""
-        processor = Path("/proc/cpuinfo")
-        native = "bfloat16" if processor.exists() and "avx512_bf16" in processor.read_text() else "float32"
-        return self.model_copy(update={"precision": self.precision or native})
+    def settled(self, bfloat16: bool | None = None) -> Self:
+        """Return these settings with a precision: if none was chosen, the quickest here, or where `bfloat16` tells."""
+        native = has_bfloat16(*gpus()[:1]) if bfloat16 is None else bfloat16
+        return self.model_copy(update={"precision": self.precision or ("bfloat16" if native else "float32")})
 
     @property
     def policy(self) -> str:

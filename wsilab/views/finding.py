@@ -51,6 +51,8 @@ def _alone(runs: pd.DataFrame, metric: str) -> Finding:
 def find(runs: pd.DataFrame, metric: str) -> Finding:
     """Say which arm of `runs` does best by `metric`, if any clearly does."""
     name, means = METRICS[metric], runs.groupby("distribution", sort=False)[metric].mean()
+    if runs.empty:
+        return Finding("No run has finished yet.", "The command that started the study carries on with it.")
     if len(means) == 1:
         return _alone(runs, metric)
     defined = runs.groupby("distribution", sort=False)[metric].count()

@@ -7,8 +7,8 @@ __all__ = ['GENERATED', 'Page', 'make_report']
 
 # %% ../../nbs/views/page.ipynb #c02
 import io
-import sys
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +24,7 @@ from pydantic import BaseModel
 from ..core.files import write_text, writing
 from ..core.markup import data_url
 from ..core.tables import write_table
+from ..studies.jobs import run_job
 from ..studies.notebooks import lab_notebook, run_notebook
 from .finding import Finding, number
 
@@ -83,8 +84,8 @@ class Page:
         drawn = io.BytesIO()
         figure.savefig(drawn, format="tiff", dpi=160)
         figure.set_layout_engine("none")  # it is laid out now
-        with writing(self.folder / "figures" / f"{name}.pdf") as partial:
-            figure.savefig(partial, dpi=200)
+        with writing(self.folder / "figures" / f"{name}.pdf") as unfinished:
+            figure.savefig(unfinished, dpi=200)
         plt.close(figure)
         kind = "jpeg" if any(ax.images for ax in figure.axes) else "png"
         source, width = (
@@ -100,9 +101,7 @@ def make_report(notebook: str, folder: Path) -> None:
     """Execute the lab notebook `notebook` on `folder`, and write what it shows to `report.html` there."""
     with TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
-        run_notebook(
-            lab_notebook(notebook), executed, {"out": str(folder.absolute())}, lambda line: print(line, file=sys.stderr)
-        )
+        run_job(partial(run_notebook, lab_notebook(notebook), executed, {"out": str(folder.absolute())}))
         outputs = [output for cell in nbformat.read(executed, 4).cells for output in cell.get("outputs", ())]
     body = "\n".join(output.get("data", {}).get("text/html", "") for output in outputs)
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'

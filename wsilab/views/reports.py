@@ -8,6 +8,7 @@ __all__ = ['write_report']
 # %% ../../nbs/views/reports.ipynb #c02
 from pathlib import Path
 
+from ..core.locks import locked
 from ..studies.classified import CLASSIFIED_FILE, load_classified
 from ..studies.classifier import CLASSIFIER_FILE
 from ..studies.evaluation import EVALUATION_FILE, load_evaluation
@@ -18,6 +19,7 @@ from .page import make_report
 # %% ../../nbs/views/reports.ipynb #c03
 def write_report(folder: Path) -> str:
     """Write `report.html` for the study, classifier or evaluation in `folder`, and return its finding as text."""
+    missing = ""
     if (folder / CLASSIFIER_FILE).exists() or (folder / CLASSIFIED_FILE).exists():
         scored = load_classified(folder)
         notebook, generated = "classification", scored.facts.generated
@@ -28,5 +30,7 @@ def write_report(folder: Path) -> str:
     else:
         study = load_study(folder)
         notebook, generated, finding = "report", study.facts.generated, find(study.runs, study.facts.settings.metric)
-    make_report(notebook, folder)
-    return f"{'On generated slides: ' if generated else ''}{finding.headline}\n{finding.detail}"
+        missing = study.missing()
+    with locked(folder / ".report.lock"):
+        make_report(notebook, folder)
+    return f"{'On generated slides: ' if generated else ''}{finding.headline}\n{finding.detail}\n{missing}".strip()

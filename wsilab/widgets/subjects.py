@@ -146,4 +146,6 @@ def subject_in(folder: Path) -> Subject:
         evaluation = load_evaluation(folder)
         return _of_runs(evaluation, evaluation_finding(evaluation.facts.metrics).headline)
     study = load_study(folder)
+    if study.runs.empty:
+        raise WsilabError(f"No run in {folder} has finished, so there is nothing to explore yet.")
     return _of_runs(study, find(study.runs, study.facts.settings.metric).headline)
