@@ -15,45 +15,43 @@ from wsilab.studies.settings import study_settings
 ODD = "=<b>a&$x^$"
 
 
-def made_up_study(folder, false_positives, **changes):
-    """`false_positives` is arm -> how many regions of the slide ODD each seed calls wrongly."""
+def made_up_study(folder, false_positives, validated=None, **changes):
+    """`false_positives` is arm -> how many regions each seed calls wrongly on the slide ODD and on its two twins.
+
+    `validated` is arm -> the same on the validation slide, where that is not 3.
+    """
     small = np.ones((96, 96), np.uint8)
     small[:8, :8] = 2
-    masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {ODD: small.copy(), "small": small, "free": small * 0}
-    masks[ODD][:16] = 2
-    cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["test"] * 3, mpp=2))
-    plan = join_study(
-        cohort, study_settings({**TINY, "metric": "precision", **changes}), list(false_positives), folder / "out"
-    )
+    large = small.copy()
+    large[:16] = 2
+    masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {"held": large}
+    masks |= {ODD: large, "twin1": large, "twin2": large, "small": small, "free": small * 0}
+    cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["validation"] + ["test"] * 5, mpp=2))
+    settings = study_settings({**TINY, "metric": "precision", **changes})
+    plan = join_study(cohort, settings, list(false_positives), folder / "out")
     for arm, counts in false_positives.items():
         for seed, count in enumerate(counts, 1):
-            started = Run.start(plan, folder / "out", plan.arm(arm), seed, plan.training)
-            run, rows = started.folder, []
-            for name in plan.slides("test"):
-                truth = cohort[name].classes(0, 0, 96, 96)
-                CoarseMap(probability=truth, called=truth, truth=truth, downsample=1).save(
-                    run / f"maps/{file_name(name)}.npz"
-                )
-                for number, (y, x) in enumerate(16 * np.argwhere(np.ones((6, 6)))):
-                    true = bool(truth[y, x] == 1)
-                    called = true or (name == ODD and number >= 36 - count)
-                    rows.append((name, "test", x, y, true, 0.9 * called - number / 1000, called, true, called, true))
-            columns = [
-                "slide",
-                "split",
-                "x",
-                "y",
-                "truth",
-                "score",
-                "decision",
-                "cancer_pixels",
-                "called_pixels",
-                "hit_pixels",
-            ]
-            scores = pd.DataFrame(rows, columns=columns)
-            scores.to_parquet(run / "scores.parquet")
-            slides = {name: SlideScoring(seconds=1, damage=0.25 * (name == "small")) for name in plan.slides("test")}
-            Scoring(slides=slides).save(run / "scoring.json")
-            (run / "history.csv").write_text("seconds,waiting\n1,0")
-            started.finish()
+            run = Run.start(plan, folder / "out", plan.arm(arm), seed, plan.draw(plan.arm(arm), seed))
+            wrong = {"held": (validated or {}).get(arm, 3), ODD: count, "twin1": count, "twin2": count}
+            splits = plan.slides("validation", "test")
+            parts = [_scored(cohort[name], split, wrong.get(name, 0), run.folder) for name, split in splits.items()]
+            pd.concat(parts).to_parquet(run.folder / "scores.parquet")
+            lesions = {"slide": [ODD, "free"], "kind": ["micro", "false"], "score": [0.9, 0.4], "called": True}
+            pd.DataFrame(lesions).to_parquet(run.folder / "lesions.parquet")
+            told = {"seconds": 1, "score": 0.5, "called_regions": 0, "called_pixels": 0}
+            slides = {name: SlideScoring(damage=0.25 * (name == "small"), **told) for name in splits}
+            Scoring(slides=slides).save(run.folder / "scoring.json")
+            (run.folder / "history.csv").write_text("seconds,waiting\n1,0")
+            run.finish()
     return folder / "out"
+
+
+def _scored(labelled, split, wrong, folder):
+    truth, name = labelled.classes(0, 0, 96, 96), labelled.name
+    CoarseMap(probability=truth, called=truth, truth=truth, downsample=1).save(folder / f"maps/{file_name(name)}.npz")
+    y, x = 16 * np.indices((6, 6)).reshape(2, -1)
+    true, number = truth[y, x] == 1, np.arange(36)
+    called = true | (number >= 36 - wrong)
+    calls = {"truth": true, "score": 0.86 * called + 0.04 - number / 1000, "decision": called, "normal_at_peak": 0.0}
+    pixels = {"cancer_pixels": true, "called_pixels": called, "hit_pixels": true}
+    return pd.DataFrame({"slide": name, "patient": name, "split": split, "x": x, "y": y, **calls, **pixels})

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import shutil
 
 import nbformat
 import numpy as np
@@ -180,3 +181,17 @@ def test_the_explorer_takes_a_classifier(home):
     explorer.cards[False][0].button.click()
     assert f"prediction: <b>{explorer.cards[False][0].square['detected']}" in explorer.viewer.status.value
     assert explorer.error.value == explorer.viewer.error.value == ""
+
+
+def test_costs_choose_a_rule_that_evaluate_then_follows(home, tmp_path):
+    out, saved = shutil.copytree(home / "out", tmp_path / "out"), tmp_path / "careful.keras"
+    done = wsilab("costs", out, "--miss", "cancer", 1e9, "--mistake", "other", "normal", 0, "--save", saved)
+    assert done.status == 0, done.err
+    assert "What the mistakes cost" in (out / "report.html").read_text(encoding="utf-8")
+    assert wsilab("evaluate", saved, home / "cohort", "--out", tmp_path / "scored").status == 0
+    before, after = (
+        pd.read_parquet(one / "scores.parquet").query("split == 'test'") for one in (out, tmp_path / "scored")
+    )
+    assert (after["detected"] == "cancer").sum() > (before["detected"] == "cancer").sum()
+    assert set(after["detected"][after["p_cancer"] > 1e-6]) == {"cancer"}
+    assert "There is no class 'tumour'" in wsilab("costs", out, "--miss", "tumour", 2).err

@@ -174,7 +174,7 @@ def test_skipping_glass_changes_nothing_on_tissue(tmp_path):
     mask = np.zeros((300, 2400), np.uint8)
     mask[50:250, 100:300] = 2
     slide = Cohort.load(write_cohort(tmp_path, {"a": mask}, mpp=4))["a"].slide
-    full, quick = (predict_slide(by_colour(), slide, tmp_path / str(skip), skip) for skip in (False, True))
+    full, quick = (predict_slide(by_colour(), slide, tmp_path / str(skip), skip)[0] for skip in (False, True))
     assert len(quick) < len(full) / 3
     assert quick[quick["decision"]].to_numpy().tolist() == full[full["decision"]].to_numpy().tolist() != []
     assert tifffile.imread(tmp_path / "True/a.classes.tif")[0, -1] == UNKNOWN

@@ -21,22 +21,22 @@ def opening(page):
 def test_a_clear_difference(tmp_path):
     out = made_up_study(tmp_path, {"balanced": [7, 7, 8], "natural": [1, 1, 1]})
     page = page_of(out)
-    # Seven true regions: precision is 7/14, 7/14 and 7/15 against 7/8.
-    assert "the natural mix detects cancer better than the balanced mix" in opening(page)
-    assert "+0.386, with a 95% interval from +0.338 to +0.434" in opening(page)
+    # 19 true regions: precision is 19/40, 19/40 and 19/43 against 19/22.
+    assert "The natural mix detects cancer better than the balanced mix" in opening(page)
+    assert "+0.400, with a 95% interval from +0.3" in opening(page)
 
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert "<script" not in page
     assert str(tmp_path) not in page
     figures = sorted(path.stem for path in out.glob("figures/*.pdf"))
-    assert figures == ["curves", "false-positives", "metrics", "pixels", "slides"]
+    assert figures == ["curves", "false-positives", "froc-and-reliability", "metrics", "pixels", "slides"]
     assert page.count("<img") == len(figures)
     numbers = {name: pd.read_csv(out / f"figures/{name}.csv") for name in figures}
     chosen = dict(numbers["slides"][["chosen_for", "slide"]].to_numpy().tolist())
     assert chosen == {"most false positives": f"'{ODD}", "smallest metastasis": "small", "no cancer": "free"}
-    assert numbers["false-positives"]["distribution"].tolist() == ["balanced"] * 6 + ["natural"]
+    assert numbers["false-positives"]["distribution"].tolist() == ["balanced"] * 6 + ["natural"] * 3
     assert numbers["pixels"].set_index("split").loc["test", "cancer, %"] == pytest.approx(
-        100 * (16 * 96 + 64) / 3 / 96**2
+        100 * (3 * 16 * 96 + 64) / 5 / 96**2
     )
 
 

@@ -20,11 +20,13 @@ from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
 from ..patches.batches import Examples, ordered_batches, read_window
+from ..scoring.costs import Rule
 from ..scoring.exports import traced, write_probabilities
+from ..scoring.lesions import Longest
 from ..scoring.regions import Probabilities
 from ..scoring.smoothing import Smoothing, class_map
 from ..slides.geojson import write_geojson
-from ..slides.legend import UNKNOWN, ClassMap
+from ..slides.legend import UNKNOWN, ClassMap, cancer_class
 from ..slides.raster import Raster
 from ..slides.slide import Slide
 from ..slides.tissue_map import TissueMap
@@ -43,10 +45,16 @@ def classify(model: Model, examples: Examples, label: str = "Classifying") -> Pr
     return probabilities.reshape(-1, len(model.card.classes))[: examples.count]
 
 
-def with_calls(patches: pd.DataFrame, probabilities: Probabilities, classes: tuple[str, ...]) -> pd.DataFrame:
-    """Add each patch's `detected` class and a `p_<class>` column for each class. Damaged patches are dropped."""
-    calls = pd.DataFrame(probabilities, patches.index, [f"p_{name}" for name in classes])
-    calls.insert(0, "detected", pd.Categorical.from_codes(probabilities.argmax(axis=1), classes))
+def with_calls(
+    patches: pd.DataFrame, probabilities: Probabilities, classes: tuple[str, ...], rule: Rule
+) -> pd.DataFrame:
+    """Add each patch's `detected` class and a `p_<class>` column for each class. Damaged patches are dropped.
+
+    `classes` may go on past the model's own, with some that it never calls.
+    """
+    padded = np.pad(probabilities, [(0, 0), (0, len(classes) - probabilities.shape[1])])
+    calls = pd.DataFrame(padded, patches.index, [f"p_{name}" for name in classes])
+    calls.insert(0, "detected", pd.Categorical.from_codes(rule.decide(probabilities).astype(int), classes))
     return pd.concat([patches, calls], axis=1)[~np.isnan(probabilities[:, 0])]
 
 # %% ../../nbs/models/decoding.ipynb #c06
@@ -79,12 +87,16 @@ def decode_slide(
     skip_glass: bool | None = None,
     smoothing: Smoothing | None = None,
     cropped: bool = True,
-) -> dict[str, ClassMap]:
-    """Write a slide's indexed class map, legend, probabilities and outlines in `out`. Return the maps by name."""
+) -> tuple[dict[str, ClassMap], float, float]:
+    """Write a slide's indexed class map, legend, probabilities and outlines in `out`.
+
+    Return the maps by name, cancer's highest probability, and its longest diameter in level-0 pixels. Those two are NaN
+    if no class is cancer.
+    """
     card, name = model.card, file_name(slide.name)
     probabilities, colours = decode(model, slide, skip_glass), colour_table(card.classes)
-    maps = {"classes": class_map(probabilities)} | (
-        {"smoothed": smoothing.apply(probabilities)} if smoothing and smoothing != Smoothing() else {}
+    maps = {"classes": class_map(probabilities, card.rule)} | (
+        {"smoothed": smoothing.apply(probabilities, card.rule)} if smoothing and smoothing != Smoothing() else {}
     )
     (out / f"{name}.smoothed.png").unlink(missing_ok=True)  # it would belong to an earlier map
     for kind, classes in maps.items():
@@ -102,8 +114,12 @@ def decode_slide(
     write_probabilities(out / f"{name}.probability.ome.tif", channels, slide.mpp and slide.mpp * side)
     outlined = {number: label for number, label in enumerate(card.classes) if label != card.glass}
     areas = traced(Raster.of(maps.get("smoothed", maps["classes"]), UNKNOWN), outlined, side)
-    write_geojson(out / f"{name}.geojson", areas, card.classes, slide.origin if cropped else (0, 0))
+    longest = Longest(cancer_class(card.classes))
+    write_geojson(out / f"{name}.geojson", longest.among(areas), card.classes, slide.origin if cropped else (0, 0))
     y, x = np.rint(np.indices(probabilities.shape[:2]) * side).astype(int).reshape(2, -1)
     cells = pd.DataFrame({"slide": slide.name, "x": x, "y": y})
-    write_table(out / f"{name}.cells.csv", with_calls(cells, probabilities.reshape(len(cells), -1), card.classes))
-    return maps
+    write_table(
+        out / f"{name}.cells.csv", with_calls(cells, probabilities.reshape(len(cells), -1), card.classes, card.rule)
+    )
+    cancer = np.nanmax(probabilities[..., card.classes.index(longest.name)], initial=0) if longest.name else math.nan
+    return maps, float(cancer), longest.diameter if longest.name else math.nan

@@ -24,9 +24,10 @@ from ..core.tables import write_table
 from .saved import Model
 from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
 from ..scoring.exports import tiff_options, tiles_of, traced, write_probabilities
-from ..scoring.maps import CoarseMap
+from ..scoring.lesions import Longest, detect, match, true_lesions, write_detections
+from ..scoring.maps import CoarseMap, paste, pooled
 from ..scoring.regions import score_regions
-from ..scoring.stored import PARTS, SCORES_FILE, SCORING_FILE, Scoring, SlideScoring, join_tables
+from ..scoring.stored import LESIONS_FILE, PARTS, SCORES_FILE, SCORING_FILE, Scoring, SlideScoring, join_tables
 from ..slides.cohort import Cohort
 from ..slides.geojson import write_geojson
 from ..slides.labelled import LabelledSlide
@@ -49,6 +50,7 @@ class _Tally:
         self.cell = next((cell for cell in cells if max(tiling.size) / cell <= _MAP_SIDE), common)
         columns, rows = (math.ceil(side / self.cell) for side in tiling.size)
         self.map = CoarseMap.blank(rows, columns, self.cell * tiling.downsample)
+        self.probability = np.zeros((rows, columns), np.float32)  # the map's own is too coarse to rank detections
 
     def add(self, tile: Predicted, truth: ClassMap) -> None:
         self.labelled += int(np.count_nonzero(truth != UNKNOWN))
@@ -57,7 +59,14 @@ class _Tally:
         places = {"x": tile.column + regions.pop("column"), "y": tile.row + regions.pop("row")}
         corners = {name: np.rint(place * self.tiling.downsample).astype(np.int32) for name, place in places.items()}
         self.parts.append(pd.DataFrame({**corners, **regions}))
-        self.map.paint(tile.column, tile.row, self.cell, tile.probabilities[..., CANCER], tile.called, truth)
+        cancer = pooled(np.where(tile.called == UNKNOWN, 0, tile.probabilities[..., CANCER]), self.cell)
+        paste(self.probability, cancer, tile.column // self.cell, tile.row // self.cell)
+        self.map.paint(tile.column, tile.row, self.cell, cancer, tile.called, truth)
+
+    def detections(self, folder: Path, slide: str) -> pd.DataFrame:
+        detections = detect(self.probability, self.map.downsample)
+        write_detections(folder / "detections" / f"{file_name(slide)}.csv", detections)
+        return detections
 
     def regions(self) -> pd.DataFrame:
         return pd.concat(self.parts).sort_values(["y", "x"], ignore_index=True)
@@ -84,7 +93,18 @@ def _score_slide(model: Model, labelled: LabelledSlide, split: str, folder: Path
     )
     write_table(part.with_suffix(".parquet"), owner.join(regions))
     damage = 1 - int(regions["known_pixels"].sum()) / tally.labelled if tally.labelled else 0
-    SlideScoring(seconds=time.perf_counter() - started, damage=damage).save(part)
+    found = pd.DataFrame({"kind": "", "score": 0.0, "called": False}, [0])[:0]
+    if split == "test":
+        detections, lesions = tally.detections(folder, labelled.name), true_lesions(labelled)
+        found = match(lesions, detections, tally.map) if lesions else found
+    write_table(part.with_suffix(".lesions.parquet"), found.assign(slide=pd.Series(labelled.name, found.index, str)))
+    SlideScoring(
+        score=regions["score"].to_numpy().max(initial=0),
+        called_regions=regions["decision"].sum(),
+        called_pixels=regions["called_pixels"].sum(),
+        seconds=time.perf_counter() - started,
+        damage=damage,
+    ).save(part)
 
 
 def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> None:
@@ -99,14 +119,16 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
             _score_slide(model, labelled, split, folder, part)
         print(f"Slide {number} of {len(splits)}: {'done before' if done else 'scored'}", flush=True)
     Scoring(slides={name: SlideScoring.load(part) for name, part in parts.items()}).save(folder / SCORING_FILE)
+    join_tables([part.with_suffix(".lesions.parquet") for part in parts.values()], folder / LESIONS_FILE)
     join_tables([part.with_suffix(".parquet") for part in parts.values()], folder / SCORES_FILE)
 
 # %% ../../nbs/models/prediction.ipynb #c11
 def predict_slide(
     model: Model, slide: Slide, out: Path, skip_glass: bool = False, cropped: bool = True
-) -> pd.DataFrame:
-    """Write a slide's classes, cancer probability, cancer outlines and regions in `out`, and return the regions.
+) -> tuple[pd.DataFrame, float]:
+    """Write a slide's classes, cancer probability, lesions, detections and regions in `out`.
 
+    Return the regions, and the longest lesion's diameter in level-0 pixels.
     `cropped` says whether QuPath opens the slide cropped to its scanned area, as it does by default.
     """
     tiling, name = Tiling.of(model, slide, TILE_SIDE // 2 if skip_glass else TILE_SIDE), file_name(slide.name)
@@ -147,9 +169,10 @@ def predict_slide(
                 **tiff_options(mpp),
             )
         write_probabilities(out / f"{name}.probability.ome.tif", {"cancer": cancer}, mpp)
-        lesions = traced(classes, {CANCER: "cancer"}, tiling.downsample)
+        lesions = (longest := Longest("cancer")).among(traced(classes, {CANCER: "cancer"}, tiling.downsample))
         write_geojson(out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0))
     regions = tally.regions()[["x", "y", "score", "decision", "called_pixels"]]
     regions.insert(0, "slide", slide.name)
     write_table(out / f"{name}.regions.csv", regions)
-    return regions
+    tally.detections(out, slide.name)
+    return regions, longest.diameter

@@ -20,6 +20,7 @@ from ..core.errors import WsilabError
 from ..core.files import digest, writing
 from ..core.records import Record
 from .backend import Network, keras
+from ..scoring.costs import Rule
 from ..slides.cohort import Scale
 
 # %% ../../nbs/models/saved.ipynb #c04
@@ -38,6 +39,7 @@ class Card(Record):
     glass: str | None = None  # a classifier's class for empty glass
     trained_on: tuple[str, ...] = ()  # fingerprints of slides or patch files, without their names
     validated_on: tuple[str, ...] = ()
+    rule: Rule = Rule()  # how probabilities become classes
     generated: bool = False  # trained on generated slides
 
 
@@ -52,13 +54,15 @@ class Model:
         card = self.card
         scale = f"{card.scale.mpp:.4g} µm/px" if card.scale.mpp else f"downsample {card.scale.downsample:g}"
         origin = ", trained on generated slides" if card.generated else ""
+        origin += ", deciding by costs" if card.rule != Rule() else ""
         weights = f"{self.network.count_params():,} weights"
         return f"Model {self.fingerprint} of {weights}: {', '.join(card.classes)} at {scale}{origin}"
 
     @cached_property
     def fingerprint(self) -> str:
-        """A short hash of the weights, by which a report names the model."""
-        return hashlib.sha256(b"".join(weights.tobytes() for weights in self.network.get_weights())).hexdigest()[:12]
+        """A short hash of the weights and the rule, by which a report names the model."""
+        rule = f"{self.card.rule.threshold} {self.card.rule.costs}".encode()
+        return hashlib.sha256(b"".join([rule, *(one.tobytes() for one in self.network.get_weights())])).hexdigest()[:12]
 
     @property
     def identity(self) -> str:

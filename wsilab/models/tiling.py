@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..core.progress import progress
 from ..core.threads import ahead
 from .saved import Model
-from ..scoring.regions import Probabilities, most_probable
+from ..scoring.regions import Probabilities
 from ..slides.legend import UNKNOWN, ClassMap
 from ..slides.slide import Slide
 from ..slides.tissue_map import TissueMap
@@ -53,7 +53,7 @@ class Tiling:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Predicted:
-    """One tile. `called` is the most probable class, or `UNKNOWN` off the slide, and where it is damaged or skipped."""
+    """One tile. `called` is the model's decision, or `UNKNOWN` off the slide, and where it is damaged or skipped."""
 
     column: int
     row: int
@@ -79,6 +79,6 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
             probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
         else:
             probabilities = model.network.predict_on_batch(pixels)[0][centre]
-        called = most_probable(probabilities)
+        called = model.card.rule.decide(probabilities)
         called[unseen] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
         yield Predicted(column=column, row=row, probabilities=probabilities, called=called)

@@ -47,13 +47,19 @@ def read_window(
 
 
 def windows(cohort: Cohort, rows: pd.DataFrame, size: int, scale: Scale, targets: ClassMap | None = None) -> Examples:
-    """Return the patches at the `slide`, `x` and `y` of `rows`, with `targets` or else every pixel's class."""
+    """Return the patches at the `slide`, `x` and `y` of `rows`, with `targets` or else every pixel's class.
+
+    If `rows` has a column `hidden`, that class is unknown in its patch.
+    """
+    hidden = rows["hidden"].to_numpy() if "hidden" in rows else np.full(len(rows), UNKNOWN)
     names, xs, ys = (rows[column].tolist() for column in ("slide", "x", "y"))
     downsamples = {name: scale.of(cohort[name].slide) for name in set(names)}
 
     def read(number: int) -> tuple[Pixels, ClassMap]:
         labelled, x, y, downsample = cohort[names[number]], xs[number], ys[number], downsamples[names[number]]
         target = labelled.classes(x, y, size, size, downsample) if targets is None else targets[number]
+        if hidden[number] != UNKNOWN:
+            target[target == hidden[number]] = UNKNOWN
         return read_window(labelled.slide, x, y, size, downsample, target)
 
     return Examples(len(rows), read)

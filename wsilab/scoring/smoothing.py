@@ -13,19 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from .costs import Rule
 from .regions import Probabilities
 from ..slides.legend import UNKNOWN, ClassMap
 
 # %% ../../nbs/scoring/smoothing.ipynb #c04
-def class_map(probabilities: Probabilities) -> ClassMap:
-    """Return each cell's most probable class, or `UNKNOWN` where its probabilities are NaN."""
-    return np.where(np.isnan(probabilities[..., 0]), UNKNOWN, probabilities.argmax(axis=-1)).astype(np.uint8)
+def class_map(probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
+    """Return each cell's class by `rule` or else the most probable, and `UNKNOWN` where its probabilities are NaN."""
+    return np.where(np.isnan(probabilities[..., 0]), UNKNOWN, (rule or Rule()).decide(probabilities)).astype(np.uint8)
 
 
 def _best_nearby(values: NDArray[np.floating], classes: ClassMap, radius: int) -> ClassMap:
     """Return the class with the highest value among those within `radius`, or `UNKNOWN` where there is none."""
     near = ndimage.maximum_filter(classes[..., None] == np.arange(values.shape[-1]), 2 * radius + 1, axes=(0, 1))
-    return np.where(near.any(axis=-1), np.where(near, values, -1).argmax(axis=-1), UNKNOWN).astype(np.uint8)
+    return np.where(near.any(axis=-1), np.where(near, values, -np.inf).argmax(axis=-1), UNKNOWN).astype(np.uint8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,16 +38,16 @@ class Smoothing:
     threshold: float = 0.5  # a cell changes only if some probability differs from its neighbours' by more
     min_region: int = 1
 
-    def apply(self, probabilities: Probabilities) -> ClassMap:
+    def apply(self, probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
         """Return the tidied class of each cell of a (row, column, class) map."""
-        classes = class_map(probabilities)
+        classes, worth = class_map(probabilities, rule), (rule or Rule()).worth
         known, filled = classes != UNKNOWN, np.nan_to_num(probabilities)
         if self.kind:
             weights = self._from_neighbours(known[..., None].astype(np.float32))
             estimate = self._from_neighbours(filled) / np.maximum(weights, np.float32(1e-6))
             differs = known & (weights[..., 0] > 1e-6) & (np.abs(estimate - filled).max(axis=-1) > self.threshold)
-            classes = np.where(differs, _best_nearby(estimate, classes, self.radius), classes)
-        return self._without_small(classes, filled) if self.min_region > 1 else classes
+            classes = np.where(differs, _best_nearby(worth(estimate.astype(np.float32)), classes, self.radius), classes)
+        return self._without_small(classes, worth(filled)) if self.min_region > 1 else classes
 
     def _from_neighbours(self, values: Probabilities) -> Probabilities:
         steps = np.arange(-self.radius, self.radius + 1)

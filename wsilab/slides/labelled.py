@@ -102,6 +102,11 @@ class LabelledSlide:
         number = self.legend.classes.index(name)
         return number in self._numbers or (UNLABELLED in self._numbers and number in self.rest)
 
+    @property
+    def fully_annotated(self) -> bool:
+        """Whether no tissue is unknown just because nobody labelled it."""
+        return self.complete and not (UNLABELLED in self._numbers and self.rest[1] == UNKNOWN)
+
     def classes(self, x: float, y: float, width: int, height: int, downsample: float = 1) -> ClassMap:
         """Return the class numbers of the window that `Slide.read` gives. Past the edges they are `UNKNOWN`."""
         return self.at_scale(downsample).read(round(x / downsample), round(y / downsample), width, height)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNKNOWN', 'UNLABELLED', 'STUDY_CLASSES', 'OTHER', 'CANCER', 'NORMAL', 'ClassMap', 'Points', 'Labels', 'Legend',
-           'label_key', 'renumbered', 'glass_class']
+           'label_key', 'renumbered', 'glass_class', 'cancer_class']
 
 # %% ../../nbs/slides/legend.ipynb #c02
 from collections.abc import Mapping, Sequence
@@ -60,3 +60,8 @@ def renumbered(values: NDArray[np.uint8], table: NDArray[np.uint8]) -> ClassMap:
 def glass_class(classes: Sequence[str]) -> str | None:
     """Return the class whose name says that it holds the glass, if any."""
     return next((name for name in classes if name.casefold() in ("glass", "background", "other")), None)
+
+
+def cancer_class(classes: Sequence[str]) -> str | None:
+    """Return the class whose name says that it is the cancer, if any."""
+    return next((name for name in classes if name.casefold() in ("cancer", "tumour", "tumor")), None)

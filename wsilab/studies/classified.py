@@ -10,6 +10,7 @@ __all__ = ['CLASSIFIED_FILE', 'Classified', 'worst_mistakes', 'score_patches', '
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,9 @@ from ..core.records import Record, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from ..patches.folders import EXTRACTION_FILE
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
-from ..scoring.confusion import by_class, confusion, overall
+from ..scoring.confusion import by_class, confusion, estimates, overall
 from ..scoring.regions import Probabilities
+from ..scoring.statistics import Estimate
 from ..scoring.stored import PARTS
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
@@ -58,7 +60,9 @@ class Classified(Record):
 def worst_mistakes(scores: pd.DataFrame) -> pd.DataFrame:
     """Return the most confident mistakes, taking each kind of mistake and each slide in turn."""
     wrong = scores[scores["class"].astype(str) != scores["detected"].astype(str)]
-    wrong = wrong.assign(probability=wrong.filter(regex="^p_").max(axis=1)).sort_values("probability", ascending=False)
+    given = wrong.filter(regex="^p_")
+    said = given.to_numpy()[np.arange(len(wrong)), given.columns.get_indexer("p_" + wrong["detected"].astype(str))]
+    wrong = wrong.assign(probability=said).sort_values("probability", ascending=False)
     for keys in (["class", "detected", "slide"], ["class", "detected"]):
         wrong = wrong.iloc[wrong.groupby(keys).cumcount().argsort(kind="stable")]
     return wrong.head(_MISTAKES).sort_values(["class", "detected"], kind="stable")
@@ -103,10 +107,12 @@ def score_patches(
 
     unlearnt = sorted(set(patches["class"]) - set(model.card.classes))
     classes, (probabilities, seconds) = (*model.card.classes, *unlearnt), _classify(model, source, patches, out)
-    probabilities = np.pad(probabilities, [(0, 0), (0, len(unlearnt))])
     timed(seconds)
     scores = with_calls(
-        patches.drop(columns=["fingerprint", "slide_fingerprint"]).reset_index(drop=True), probabilities, classes
+        patches.drop(columns=["fingerprint", "slide_fingerprint"]).reset_index(drop=True),
+        probabilities,
+        classes,
+        model.card.rule,
     )
     if lost := len(patches) - len(scores):
         notes = [*notes, f"{lost:,} patches lie on damaged tiles, and are not scored."]
@@ -209,6 +215,11 @@ class ClassifierResults:
     scores: pd.DataFrame
     mistakes: pd.DataFrame
     pixels: Pixels
+
+    @cached_property
+    def estimates(self) -> dict[str, dict[str, Estimate]]:
+        """The figures with their uncertainty over patients: under "overall", and under "class " and each name."""
+        return estimates(self.scores, self.facts.classes)
 
 
 def load_classified(folder: Path) -> ClassifierResults:

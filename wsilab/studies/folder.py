@@ -50,7 +50,7 @@ class SlideFacts:
             labels=labels,
             mpp=labelled.slide.mpp,
             has_cancer="cancer" in labelled.legend.classes and labelled.holds("cancer"),
-            complete=labelled.complete,
+            complete=labelled.fully_annotated,
             corrected=labelled.corrections is not None,
         )
 
@@ -91,6 +91,7 @@ class Result(Record):
     seed: int
     cancer_patients: int  # whose cancer it trained on
     trained_pixels: tuple[int, ...]  # of each class
+    annotated_pixels: tuple[int, ...]  # of each class, on the training slides
     metrics: dict[str, float]  # on the test slides
     validation_metrics: dict[str, float]  # on the validation patients' slides
 
@@ -130,6 +131,9 @@ _OUTPUTS = (
     "report.html",
     "figures",
     "maps",
+    "detections",
+    "lesions.parquet",
+    "scoring.json",
     "metrics.json",
     "scores.parquet",
     "model.keras",

@@ -65,16 +65,16 @@ def read_classifier_parameters(namespace: Mapping[str, Any]) -> tuple[Path, Path
 
 # %% ../../nbs/studies/parameters.ipynb #c07
 def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], range]:
-    """Return the settings, distributions and seeds. Those that are not given are the preset's."""
+    """Return the settings, distributions and seeds. Those that are not given are the preset's, unless for a `sweep`."""
     if "seed" in given:
         raise WsilabError("`seed` is a parameter of one run's notebook. For a study, use --seeds N.")
     rest = dict(given)
     if "distributions" in rest and "distribution" not in rest:
         rest["distribution"] = rest.pop("distributions")
     named, seeds = rest.pop("distribution", None), rest.pop("seeds", None)
-    settings = study_settings(rest)
+    sweep, settings = rest.pop("sweep", None), study_settings(rest)
     named, seeds = (
-        named or list(settings.usual_distributions),
+        named or ([] if sweep else list(settings.usual_distributions)),
         str(settings.usual_seeds if seeds is None else seeds),
     )
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):

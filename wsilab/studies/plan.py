@@ -18,11 +18,13 @@ import pandas as pd
 from ..core.errors import WsilabError, refuse
 from ..core.files import relative
 from ..core.locks import locked
+from ..patches.cuts import cut_patients, without_annotation
 from ..patches.index import CATEGORIES, class_pixels, index_patches
-from ..patches.sampling import Arm, Mix, largest_total
+from ..patches.sampling import Arm, Cut, Mix, draw, largest_total
 from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
+from ..slides.legend import STUDY_CLASSES
 from ..slides.table import SPLITS
 from .folder import STUDY_FILE, SlideFacts, Study, changed_slides, check_free, refuse_changes
 from .settings import DEFAULT_MPP, Settings, changed_settings
@@ -77,28 +79,55 @@ class Plan:
         """Return name -> split for the slides of these splits."""
         return {name: split for name, split in self.study.splits.items() if split in splits}
 
+    def mix(self, distribution: str) -> Mix:
+        """Set a distribution against the training patients' patches."""
+        return Mix.of(distribution, self.study.patches["train"], mixed_as_cancer=self.study.settings.mixed == "cancer")
+
     def arm(self, distribution: str) -> Arm:
         """Return a distribution's arm at the study's total, or refuse it if it cannot be filled."""
-        settings = self.study.settings
-        mix = Mix.of(distribution, self.study.patches["train"], mixed_as_cancer=settings.mixed == "cancer")
-        total = settings.total or 0
-        if (trained := total - self._held_out(total)) < settings.batch_size:
+        settings, mix = self.study.settings, self.mix(distribution)
+        drawn = sum(mix.counts(settings.total or 0).values())
+        if (trained := drawn - self._held_out(drawn)) < settings.batch_size:
             raise WsilabError(
                 f"{trained:,} training patches do not fill a batch of {settings.batch_size}. Raise `total`."
             )
-        return mix.arm(total, steps=settings.epochs * (trained // settings.batch_size))
+        return mix.arm(settings.total or 0, steps=settings.epochs * (trained // settings.batch_size))
+
+    @cached_property
+    def annotated(self) -> pd.DataFrame:
+        """Each training patient's pixels of each class."""
+        study, names = self.study, list(self.slides("train"))
+        pixels = pd.DataFrame([study.pixels[name] for name in names], columns=STUDY_CLASSES)
+        return pixels.groupby([study.slides[name].patient for name in names]).sum()
+
+    def draw(self, arm: Arm, seed: int) -> pd.DataFrame:
+        """Return the patches of one run, shuffled."""
+        drawn = draw(self.training, arm, seed)
+        return without_annotation(drawn, arm.cut.name, self._cut(arm.cut, seed)) if arm.cut else drawn
+
+    def annotated_pixels(self, arm: Arm, seed: int) -> tuple[int, ...]:
+        """Return the pixels of each class that are annotated on the training slides, for one run."""
+        pixels = self.annotated.copy()
+        if arm.cut:
+            pixels.loc[self._cut(arm.cut, seed), arm.cut.name] = 0
+        return tuple(pixels.sum().tolist())
+
+    def _cut(self, cut: Cut, seed: int) -> list[str]:
+        return cut_patients(self.annotated[cut.name], cut, seed)
 
     def check(self, distributions: Sequence[str]) -> None:
         """Refuse distributions that cannot be filled."""
         for distribution in distributions:
             try:
-                self.arm(distribution)
+                arm = self.arm(distribution)
             except WsilabError as short:
                 if not self.joined:
                     raise
                 raise WsilabError(
                     f"{short} With another total it would not compare with this study's runs, so use a new folder."
                 ) from short
+            if arm.cut:
+                self._cut(arm.cut, seed=0)
 
     def with_precision(self, precision: str | None) -> "Plan":
         """Return this plan with another precision."""
@@ -113,7 +142,9 @@ class Plan:
         if self.study.settings.validation == "patches":
             return drawn[self._held_out(len(drawn)) :], drawn[: self._held_out(len(drawn))]
         pool = self.index[self.index["split"] == "validation"].sort_values("slide", kind="stable")
-        return drawn, pool.sample(min(len(pool), math.ceil(HELD_OUT * len(drawn))), random_state=0)
+        return drawn, pool.sample(
+            min(len(pool), math.ceil(HELD_OUT * (self.study.settings.total or 0))), random_state=0
+        )
 
     def _held_out(self, total: int) -> int:
         return round(HELD_OUT * total) if self.study.settings.validation == "patches" else 0

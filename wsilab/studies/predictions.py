@@ -7,6 +7,7 @@ __all__ = ['Draw', 'Options', 'Prediction', 'open_slides', 'check_fit', 'predict
 
 # %% ../../nbs/studies/predictions.ipynb #c02
 import glob
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.errors import WsilabError, listed
-from ..core.files import digest, file_name
+from ..core.files import digest, file_name, relative
 from ..core.locks import locked
 from ..core.records import Record
 from ..core.tables import write_table
@@ -51,6 +52,8 @@ class Prediction(Record):
     work: str  # a hash of the model, the slide and the options
     files: tuple[str, ...]
     summary: str
+    score: float  # cancer's highest probability
+    largest_lesion_mm: float
 
 
 def open_slides(paths: Sequence[Path], mpp: float | None) -> list[Slide]:
@@ -79,17 +82,22 @@ def check_fit(model: "Model", slides: Sequence[Slide], options: Options) -> None
 Draw = Callable[["Model", Slide, dict[str, ClassMap], Path], None]  # saves a picture of a classifier's maps
 
 
-def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> str:
+def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> tuple[str, float, float]:
+    """Return a summary, the slide's score, and its longest lesion in level-0 pixels."""
     from wsilab.models.decoding import decode_slide  # here, so that a bad slide shows before TensorFlow loads
     from wsilab.models.prediction import predict_slide
 
     if model.card.answers == "pixels":
-        regions = predict_slide(model, slide, out, bool(options.skip_glass), options.cropped)
-        return f"{regions['decision'].sum():,} of {len(regions):,} regions called cancer"
-    maps = decode_slide(model, slide, out, options.skip_glass, options.smoothing, options.cropped)
+        regions, longest = predict_slide(model, slide, out, bool(options.skip_glass), options.cropped)
+        return (
+            f"{regions['decision'].sum():,} of {len(regions):,} regions called cancer",
+            regions["score"].max(),
+            longest,
+        )
+    maps, score, longest = decode_slide(model, slide, out, options.skip_glass, options.smoothing, options.cropped)
     draw(model, slide, maps, out / f"{file_name(slide.name)}.overview.png")
     counts = (f"{(maps['classes'] == number).sum():,} {name}" for number, name in enumerate(model.card.classes))
-    return f"{listed(counts)} cells"
+    return f"{listed(counts)} cells", score, longest
 
 
 def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> str:
@@ -104,9 +112,31 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
         if before and before.work == work and all((out / file).exists() for file in before.files):
             return f"{before.summary} (done before)"
         path.unlink(missing_ok=True)
-        summary = _predict(model, slide, out, options, draw)
-        files = tuple(sorted(file.name for file in out.glob(f"{glob.escape(name)}.*")))
-        Prediction(slide=slide.name, model=model.fingerprint, work=work, files=files, summary=summary).save(path)
+        summary, score, longest = _predict(model, slide, out, options, draw)
+        millimetres = longest * (slide.mpp or math.nan) / 1000
+        if math.isnan(longest):
+            summary += "; no score or lesion, since no class is named cancer or tumour"
+        else:
+            size = (
+                f"largest lesion {millimetres:.2f} mm" if slide.mpp else "no size of lesion, since it states no µm/px"
+            )
+            summary += f"; score {score:.3f}, {size}"
+        files = tuple(
+            sorted(
+                relative(file, out)
+                for place in ("", "detections/")
+                for file in out.glob(f"{place}{glob.escape(name)}.*")
+            )
+        )
+        Prediction(
+            slide=slide.name,
+            model=model.fingerprint,
+            work=work,
+            files=files,
+            summary=summary,
+            score=score,
+            largest_lesion_mm=millimetres,
+        ).save(path)
     return summary
 
 
@@ -135,5 +165,5 @@ def write_predictions(out: Path) -> None:
     """Write `predictions.csv`, with a row for each slide that has been predicted into `out`."""
     with locked(out / _RECORDS / ".lock"):
         records = [Prediction.load(path) for path in sorted((out / _RECORDS).glob("[!.]*.json"))]
-        rows = [record.model_dump(include={"slide", "model"}) for record in records]
-        write_table(out / "predictions.csv", pd.DataFrame(rows))
+        table = pd.DataFrame(map(dict, records), columns=["slide", "score", "largest_lesion_mm", "model"])
+        write_table(out / "predictions.csv", table)

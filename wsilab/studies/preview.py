@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ..core.errors import listed
-from ..patches.sampling import Arm, Mix, draw
+from ..patches.sampling import Arm
 from .folder import Study
 from .plan import Plan
 
@@ -21,7 +21,9 @@ FEW_CANCER_PATCHES, FEW_CANCER_SHARE = 100, 0.03
 
 def cancer_patients(drawn: pd.DataFrame) -> int:
     """Count the patients whose cancer is in these patches."""
-    return int(drawn.loc[drawn["category"].isin(["cancer", "mixed"]), "patient"].nunique())
+    return int(
+        drawn.loc[drawn["category"].isin(["cancer", "mixed"]) & (drawn["cancer_pixels"] > 0), "patient"].nunique()
+    )
 
 
 def arms_table(patients: Sequence[tuple[Arm, Sequence[int]]]) -> pd.DataFrame:
@@ -43,7 +45,7 @@ def arms_table(patients: Sequence[tuple[Arm, Sequence[int]]]) -> pd.DataFrame:
 
 def cautions(study: Study, arms: Sequence[Arm]) -> Iterator[str]:
     """Yield what a user should know before trusting the study, or spending days on it."""
-    for arm in arms:
+    for arm in (arm for arm in arms if arm.name == arm.base):
         cancer = arm.counts["cancer"] + arm.counts.get("mixed", 0)
         if cancer < FEW_CANCER_PATCHES or cancer < FEW_CANCER_SHARE * arm.total:
             remedy = (
@@ -60,7 +62,7 @@ def preview(plan: Plan, distributions: Sequence[str], seeds: Sequence[int]) -> s
     """Describe the study in a few lines of text."""
     study, settings = plan.study, plan.study.settings
     arms = [plan.arm(distribution) for distribution in distributions]
-    drawn = [(arm, [cancer_patients(draw(plan.training, arm, seed)) for seed in seeds]) for arm in arms]
+    drawn = [(arm, [cancer_patients(plan.draw(arm, seed)) for seed in seeds]) for arm in arms]
     scale = f"downsample {settings.downsample:g}" + (f" ({study.mpp:.3g} µm/px)" if study.mpp else "")
     lines = [
         repr(plan.cohort),
@@ -73,9 +75,11 @@ def preview(plan: Plan, distributions: Sequence[str], seeds: Sequence[int]) -> s
         "",
     ]
     for arm in arms:
-        most, category = Mix.of(arm.name, study.patches["train"], mixed_as_cancer=settings.mixed == "cancer").limit()
-        if most == arm.total:
+        most, category = plan.mix(arm.name).limit()
+        if most == settings.total and not arm.cut:
             lines.append(f"The total is all that {arm.name} can fill before it runs out of '{category}' patches.")
+    if any(arm.cut for arm in arms):
+        lines.append("An arm with a cut draws these patches, and then loses that class on some patients.")
     empty = plan.slides("train").keys() - set(plan.training["slide"].unique())
     if empty:
         lines.append(f"Note: too small or too little labelled to give a patch: {listed(sorted(empty))}.")

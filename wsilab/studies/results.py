@@ -8,11 +8,12 @@ __all__ = ['Facts', 'Digest', 'Results', 'StudyResults', 'load_study']
 # %% ../../nbs/studies/results.ipynb #c02
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,8 +25,10 @@ from ..core.locks import claimed_by_another
 from ..core.markup import captioned
 from ..core.records import saved_arrays
 from ..patches.sampling import Arm
+from ..scoring.froc import reliability
 from ..scoring.maps import CoarseMap
 from ..scoring.metrics import METRICS, curves
+from ..scoring.patients import Patients
 from ..scoring.stored import SCORING_FILE, Scoring, read_scores
 from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
@@ -55,6 +58,7 @@ class Digest:
     curves: dict[str, NDArray[np.float64]]
     prevalence: float  # the share of regions that hold cancer
     false_positives: pd.Series  # by slide
+    reliability: pd.DataFrame
     worst: pd.DataFrame  # each slide's most confident false positives
 
 
@@ -68,9 +72,9 @@ class Results(Generic[Facts]):
     scale: Scale
     region: int  # its side in output pixels
 
-    def scores(self, run: str, split: str = "test") -> pd.DataFrame:
+    def scores(self, run: str, split: str = "test", columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Return one split's regions of the run in the folder `run`."""
-        return read_scores(self.folder / run, split)
+        return read_scores(self.folder / run, split, columns)
 
     def map(self, run: str, slide: str) -> CoarseMap:
         """Return a run's coarse map of a validation or test slide."""
@@ -87,6 +91,20 @@ class Results(Generic[Facts]):
         return [name for name, split in self.facts.splits.items() if split == "test"]
 
     @cached_property
+    def patients(self) -> Patients:
+        """The draws of the test patients."""
+        return Patients([self.facts.slides[name].patient for name in self.tested])
+
+    @property
+    def cancer_patients(self) -> int:
+        """How many test patients have cancer. It is they who limit what can be concluded."""
+        return len({self.facts.slides[name].patient for name in self.tested if self.facts.slides[name].has_cancer})
+
+    def only(self, arms: Sequence[str]) -> Self:
+        """Return these results with just some arms in `runs`."""
+        return replace(self, runs=self.runs[self.runs["distribution"].isin(arms)])
+
+    @cached_property
     def digests(self) -> dict[str, Digest]:
         """Each run's digest, by its folder."""
         digests = {}
@@ -97,6 +115,7 @@ class Results(Generic[Facts]):
                 curves=curves(scores),
                 prevalence=scores["truth"].mean(),
                 false_positives=false["slide"].value_counts().reindex(self.tested, fill_value=0),
+                reliability=reliability(scores),
                 worst=false.groupby("slide").head(_WORST),
             )
         return digests
@@ -116,8 +135,20 @@ class Results(Generic[Facts]):
 class StudyResults(Results[Study]):
     """A study's results, with each arm's finished runs and the cause for each run that is left out."""
 
-    arms: list[tuple[Arm, list[Result]]]
+    finished: dict[str, Result]  # by folder, in the order of `runs`
     left_out: dict[str, str]
+
+    @cached_property
+    def arms(self) -> list[tuple[Arm, list[Result]]]:
+        """Each arm with its finished runs."""
+        runs = self.finished.values()
+        arms = {run.arm.name: run.arm for run in runs}
+        return [(arm, [run for run in runs if run.arm.name == name]) for name, arm in arms.items()]
+
+    @property
+    def validates(self) -> bool:
+        """Whether there are validation patients with cancer, on whom things can be chosen."""
+        return all(not np.isnan(run.validation_metrics["recall"]) for run in self.finished.values())
 
     def missing(self) -> str:
         """Name the runs that are left out, and why; or return nothing."""
@@ -136,8 +167,10 @@ class StudyResults(Results[Study]):
         return captioned(f"{self!r}. Means on the test slides:", means.reset_index())
 
 
-def _place(run: Result) -> tuple[bool, int, str, int]:
-    return run.arm.name != "balanced", run.arm.counts["other"], run.arm.name, run.seed
+def _place(run: Result) -> tuple[object, ...]:
+    arm, cut = run.arm, run.arm.cut
+    variant = (2, cut.name, -cut.share) if cut else (int(arm.name != arm.base),)
+    return variant, arm.name != "balanced", arm.counts["other"], arm.name, run.seed
 
 
 def _unfinished(run: Path) -> str:
@@ -169,13 +202,12 @@ def load_study(path: str | os.PathLike[str]) -> StudyResults:
             finished[f"runs/{run.name}"] = result
     ordered = sorted(finished.items(), key=lambda run: _place(run[1]))
     rows = [(one.arm.name, one.seed, *(one.metrics[name] for name in METRICS), run) for run, one in ordered]
-    arms = {one.arm.name: one.arm for _, one in ordered}
     return StudyResults(
         folder=folder,
         facts=study,
         runs=pd.DataFrame(rows, columns=["distribution", "seed", *METRICS, "folder"]),
         scale=Scale(mpp=study.mpp, downsample=study.settings.downsample or 1),
         region=study.settings.size // 2,
-        arms=[(arm, [one for _, one in ordered if one.arm.name == name]) for name, arm in arms.items()],
+        finished=dict(ordered),
         left_out=left_out,
     )

@@ -113,6 +113,7 @@ class Run:
                 seed=self.seed,
                 cancer_patients=cancer_patients(self.patches),
                 trained_pixels=tuple(self.patches[PIXEL_COLUMNS].sum().tolist()),
+                annotated_pixels=self.plan.annotated_pixels(self.arm, self.seed),
                 metrics=measure(read_scores(folder, "test", MEASURED)),
                 validation_metrics=measure(read_scores(folder, "validation", MEASURED)),
             ).save(folder / RESULT_FILE)

@@ -27,6 +27,7 @@ from .notebooks import NotebookError, lab_notebook, run_notebook
 from .parameters import read_study_request
 from .plan import Plan, plan_study, store_study
 from .preview import preview
+from .sweeps import sweep_arms
 
 # %% ../../nbs/studies/runner.ipynb #c04
 _RESULTS = {"study": RESULT_FILE, "classify": CLASSIFIED_FILE}
@@ -84,7 +85,7 @@ def run_study(
 ) -> dict[str, str]:
     """Make the runs that the study in `out` still lacks. Return the cause for each that failed.
 
-    `given` holds `distribution`, `seeds` and any settings. `scheduler` is a Dask scheduler's address, or a cluster.
+    `given` holds `distribution`, `seeds`, `sweep` and any settings. `scheduler` is a Dask address or cluster.
     """
     refuse(
         "The request",
@@ -92,6 +93,12 @@ def run_study(
     )
     settings, distributions, seeds = read_study_request(given)
     loaded, out = checked_cohort(Path(cohort)), Path(out)
+    notes = list[str]()
+    if given.get("sweep"):
+        first = plan_study(loaded, settings, [], out)
+        distributions, notes = sweep_arms(
+            str(given["sweep"]).lower(), first, distributions, first.joined or bool(settings.total)
+        )
     plan = plan_study(loaded, settings, distributions, out)
     plan.check(distributions)
     with ExitStack() as stack:
@@ -104,7 +111,9 @@ def run_study(
             if not (out / STUDY_FILE).exists():
                 plan = plan.with_precision(settings.settled(native).precision)
         plan = plan if dry_run else store_study(plan, settings, distributions, out)
-        print(preview(plan, distributions, seeds), end="\n\n", flush=True)
+        print(
+            preview(plan, distributions, seeds), *(f"Note: {note}" for note in notes), sep="\n", end="\n\n", flush=True
+        )
         missing = {} if dry_run else _study_jobs(plan, out, distributions, seeds)
         return run_jobs(missing, places, Board(missing))
 

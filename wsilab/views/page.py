@@ -7,9 +7,10 @@ __all__ = ['GENERATED', 'Page', 'make_report']
 
 # %% ../../nbs/views/page.ipynb #c02
 import io
+import re
 from dataclasses import dataclass
 from functools import partial
-from html import escape
+from html import escape, unescape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,7 +27,8 @@ from ..core.markup import data_url
 from ..core.tables import write_table
 from ..studies.jobs import run_job
 from ..studies.notebooks import lab_notebook, run_notebook
-from .finding import Finding, number
+from .finding import Finding
+from .wording import number
 
 # %% ../../nbs/views/page.ipynb #c04
 GENERATED = "This rests on generated slides. It shows how wsilab works, and says nothing about real tissue."
@@ -36,6 +38,7 @@ h1 { font-size: 1.05rem; color: #666; font-weight: 600 } h2 { font-size: 1.25rem
 .finding { border-left: 5px solid #0072B2; background: #f1f7fb; padding: .2rem 1.2rem }
 .finding strong { font-size: 1.45rem; line-height: 1.25 }
 .note { border-left: 5px solid #E69F00; background: #fdf6e7; padding: .5rem 1.2rem; white-space: pre-line }
+pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem 1rem; font-size: .85rem }
 figure { margin: 1.5rem 0; overflow-x: auto } figcaption { color: #555; font-size: .875rem; margin-top: .4rem }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #ddd }
@@ -97,8 +100,8 @@ class Page:
         self._show(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
 
 
-def make_report(notebook: str, folder: Path) -> None:
-    """Execute the lab notebook `notebook` on `folder`, and write what it shows to `report.html` there."""
+def make_report(notebook: str, folder: Path) -> str:
+    """Execute the lab notebook `notebook` on `folder`, write what it shows to `report.html`, and return its finding."""
     with TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
         run_job(partial(run_notebook, lab_notebook(notebook), executed, {"out": str(folder.absolute())}))
@@ -110,3 +113,4 @@ def make_report(notebook: str, folder: Path) -> None:
         folder / "report.html",
         f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n',
     )
+    return unescape("\n".join(re.findall(r'"finding"><p><strong>(.*)</strong></p><p>(.*)</p></div>', body)[0]))

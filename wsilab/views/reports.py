@@ -13,7 +13,6 @@ from ..studies.classified import CLASSIFIED_FILE, load_classified
 from ..studies.classifier import CLASSIFIER_FILE
 from ..studies.evaluation import EVALUATION_FILE, load_evaluation
 from ..studies.results import load_study
-from .finding import classifier_finding, evaluation_finding, find
 from .page import make_report
 
 # %% ../../nbs/views/reports.ipynb #c03
@@ -21,16 +20,11 @@ def write_report(folder: Path) -> str:
     """Write `report.html` for the study, classifier or evaluation in `folder`, and return its finding as text."""
     missing = ""
     if (folder / CLASSIFIER_FILE).exists() or (folder / CLASSIFIED_FILE).exists():
-        scored = load_classified(folder)
-        notebook, generated = "classification", scored.facts.generated
-        finding = classifier_finding(scored)
+        notebook, generated = "classification", load_classified(folder).facts.generated
     elif (folder / EVALUATION_FILE).exists():
-        facts = load_evaluation(folder).facts
-        notebook, generated, finding = "evaluation", facts.generated, evaluation_finding(facts.metrics)
+        notebook, generated = "evaluation", load_evaluation(folder).facts.generated
     else:
         study = load_study(folder)
-        notebook, generated, finding = "report", study.facts.generated, find(study.runs, study.facts.settings.metric)
-        missing = study.missing()
+        notebook, generated, missing = "report", study.facts.generated, study.missing()
     with locked(folder / ".report.lock"):
-        make_report(notebook, folder)
-    return f"{'On generated slides: ' if generated else ''}{finding.headline}\n{finding.detail}\n{missing}".strip()
+        return f"{'On generated slides: ' if generated else ''}{make_report(notebook, folder)}\n{missing}".strip()

@@ -17,10 +17,10 @@ from ..core.errors import listed
 from ..scoring.metrics import AXIS
 from ..studies.folder import Scored, corrected_note
 from ..studies.results import Results
-from .finding import counted
 from .page import GENERATED, Page
 from .pictures import add_legend, picture_grid, plot_classes, plot_region, plot_slide
 from .plots import arm_colours, plot_curves
+from .wording import counted
 
 # %% ../../nbs/views/sections.ipynb #c03
 def scored_on(results: Results[Scored]) -> str:

@@ -32,7 +32,7 @@ from ..slides.cohort import Cohort
 from ..studies.plan import plan_study
 from ..studies.preview import cancer_patients
 from ..studies.settings import study_settings
-from ..views.finding import counted
+from ..views.wording import counted
 from .panel import Panel, button, compact, row
 
 # %% ../../nbs/widgets/designer.ipynb #c04

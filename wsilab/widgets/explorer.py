@@ -21,8 +21,8 @@ from ..core.errors import WsilabError
 from ..core.markup import data_url
 from ..scoring.thresholds import Ranking
 from ..slides.labelled import LabelledSlide
-from ..views.finding import number
 from ..views.plots import STYLE
+from ..views.wording import number
 from .layers import Layer, errors_layer
 from .panel import Panel, compact, row
 from .subjects import Subject, subject_in

@@ -6,7 +6,7 @@
 __all__ = ['Subject', 'subject_in']
 
 # %% ../../nbs/widgets/subjects.ipynb #c02
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,13 @@ from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES
 from ..slides.raster import Pixels
 from ..slides.slide import slide_fingerprint
+from ..studies.analysis import Analysis
 from ..studies.classified import CLASSIFIED_FILE, load_classified
 from ..studies.evaluation import EVALUATION_FILE, load_evaluation
 from ..studies.folder import Scored, Study
 from ..studies.results import Results, load_study
 from ..views.classes import class_curves
-from ..views.finding import classifier_finding, evaluation_finding, find
+from ..views.finding import classifier_finding, evaluation_finding, study_finding
 from ..views.plots import plot_curves
 from ..views.sections import draw_curves
 from .layers import Layer, cell_layer, class_legend, gridded
@@ -79,7 +80,7 @@ def _found(path: Path, splits: Mapping[str, str], prints: Mapping[str, str], *gr
     return {"slides": slides, "makers": cohort_layers(cohort, *grid), "source": path}
 
 
-def _of_runs(results: Results[Scored], finding: str) -> Subject:
+def _of_runs(results: Results[Scored], finding: str, featured: Sequence[str] = ("model",)) -> Subject:
     facts = results.facts
     held_out = {name: split for name, split in facts.splits.items() if split != "train"}
     settings = facts.settings if isinstance(facts, Study) else None
@@ -98,7 +99,7 @@ def _of_runs(results: Results[Scored], finding: str) -> Subject:
         },
         splits=sorted(set(held_out.values())),
         scores=results.scores,
-        draw_curves=lambda axes: draw_curves(results, axes),
+        draw_curves=lambda axes: draw_curves(results.only(featured), axes),
         prediction=prediction,
         size=results.region,
         scale=results.scale,
@@ -144,8 +145,9 @@ def subject_in(folder: Path) -> Subject:
         return _of_classifier(folder)
     if (folder / EVALUATION_FILE).exists():
         evaluation = load_evaluation(folder)
-        return _of_runs(evaluation, evaluation_finding(evaluation.facts.metrics).headline)
+        return _of_runs(evaluation, evaluation_finding(evaluation).headline)
     study = load_study(folder)
     if study.runs.empty:
         raise WsilabError(f"No run in {folder} has finished, so there is nothing to explore yet.")
-    return _of_runs(study, find(study.runs, study.facts.settings.metric).headline)
+    analysis = Analysis(study)
+    return _of_runs(study, study_finding(analysis).headline, analysis.featured)

@@ -1,0 +1,72 @@
+import re
+import shlex
+from html import unescape
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_up import made_up_study
+from making import TINY, options, small_cohort, wsilab
+
+from wsilab import Cohort
+from wsilab.patches.batches import windows
+from wsilab.slides.legend import STUDY_CLASSES
+from wsilab.studies.plan import plan_study
+from wsilab.studies.settings import study_settings
+from wsilab.studies.sweeps import sweep_arms
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return plan_study(Cohort.load(small_cohort(tmp_path)), study_settings({**TINY, "total": 150}), [], tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", STUDY_CLASSES)
+def test_a_cut_takes_one_class_from_whole_patients_and_leaves_the_rest(plan, name):
+    whole, half, quarter = (plan.arm(f"natural{cut}") for cut in ("", f"@50%-{name}", f"@25%-{name}"))
+    everything, number = plan.draw(whole, 1), STUDY_CLASSES.index(name)
+    keeping = []
+    for arm in (half, quarter):
+        drawn = plan.draw(arm, 1)
+        assert arm.steps == whole.steps
+        assert drawn.index[drawn["category"] != name].equals(everything.index[everything["category"] != name])
+        examples = windows(plan.cohort, drawn, 32, plan.scale)
+        seen = np.array([np.bincount(examples.read(row)[1].ravel(), minlength=3)[:3] for row in range(len(drawn))])
+        assert np.array_equal(seen, drawn[[f"{one}_pixels" for one in STUDY_CLASSES]])
+        keeping.append(set(drawn["patient"][seen[:, number] > 0]))
+        assert plan.annotated_pixels(arm, 1)[number] == plan.annotated.loc[list(keeping[-1]), name].sum()
+    assert keeping[1] < keeping[0] < set(everything["patient"][everything[f"{name}_pixels"] > 0])
+    assert len({plan.annotated_pixels(half, seed) for seed in range(8)}) > 1
+
+
+def test_added_background_keeps_the_very_same_tissue(plan):
+    drawn = [plan.draw(plan.arm(f"balanced{more}"), 1) for more in ("@0x-other", "", "@3x-other")]
+    assert [(rows["category"] == "other").sum() for rows in drawn] == [0, 50, 150]
+    assert len({frozenset(rows.index[rows["category"] != "other"]) for rows in drawn}) == 1
+
+
+def test_the_ratio_sweep_names_what_it_cannot_fill(plan, tmp_path):
+    arms, notes = sweep_arms("ratios", plan, ["5:1:1"], fixed=True)
+    assert {"0:1:1", "natural", "1:2:1", "1:1:2", "1:1:1:0", "balanced@3x-other", "5:1:1"} < set(arms)
+    assert notes == ["balanced@7x-other is left out: it runs out of 'other' patches at a total of 88."]
+    for sweep in ("ratios", "annotation"):
+        settings = options({**TINY, "total": "None"})
+        done = wsilab("study", tmp_path, "--out", tmp_path / "out", "--sweep", sweep, "--dry-run", *settings)
+        assert (done.status, "balanced@" in done.out, (tmp_path / "out").exists()) == (0, True, False)
+
+
+def test_a_sweeps_report_recommends_by_validation_with_a_command_that_works(tmp_path, monkeypatch):
+    tested = {"balanced": [4, 5, 4], "natural": [1, 1, 2], "0:1:1": [9, 8, 9], "1:2:1": [4, 4, 5]}
+    tested |= {"balanced@3x-other": [3, 3, 4], "balanced@50%-cancer": [20, 21, 22], "balanced@25%-cancer": [29, 30, 28]}
+    out = made_up_study(tmp_path, tested, validated={"1:2:1": 0})
+    done = wsilab("report", out)
+    assert "1:2:1 does best on the validation patients, but does not clearly beat balanced" in done.out, done.err
+    page = unescape((out / "report.html").read_text(encoding="utf-8"))
+    assert "Annotating less cancer clearly lowers precision" in page
+    cuts = pd.read_csv(out / "figures/cuts.csv")
+    assert cuts["share left"].between(0.1, 0.9).all() and (cuts["high"] < 0).all()
+    assert len(pd.read_csv(out / "figures/mixes.csv")) == 5
+
+    monkeypatch.chdir(out)
+    again = wsilab(*shlex.split(re.search(r"<pre>wsilab (.*)</pre>", page)[1]), "--dry-run")
+    assert re.search(r"1:2:1 +1:2:1 +9 +18 +9 as cancer +36 ", again.out), again.err
