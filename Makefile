@@ -19,7 +19,9 @@ test: setup
 	$(BIN)/nbdev_test --n_workers 1 --do_print
 	$(BIN)/pytest
 
+# JAX is for one of these tests. It is no part of the setup, since TensorFlow imports it wherever it finds it.
 test-slow: setup
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/jax --upgrade jax
 	$(BIN)/pytest -m slow
 
 bench: setup

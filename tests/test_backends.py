@@ -1,7 +1,9 @@
 """The same code on JAX, and in bounded memory."""
 
 import json
+import os
 import shutil
+import sys
 
 import pandas as pd
 import psutil
@@ -13,18 +15,21 @@ from test_resume import study
 from wsilab.slides.demo import demo_cohort
 
 pytestmark = pytest.mark.slow
+JAX = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), f"{sys.prefix}/jax"])
+)  # where `make test-slow` puts it
 
 
 def test_jax_trains_and_predicts_and_tensorflow_reads_its_model(tmp_path):
     small_cohort(tmp_path / "cohort")
-    finished(study("cohort", "out", "--distribution", "natural"), cwd=tmp_path, KERAS_BACKEND="jax")
+    finished(study("cohort", "out", "--distribution", "natural"), cwd=tmp_path, KERAS_BACKEND="jax", PYTHONPATH=JAX)
     run = tmp_path / "out/runs/natural-seed-1"
     assert json.loads((run / "provenance.json").read_bytes())["attempts"][0]["backend"] == "jax"
     assert pd.read_csv(tmp_path / "out/runs.csv")["pr_auc"].min() > 0.9
     stored = pd.read_parquet(run / "scores.parquet").query("slide == 's6'")["score"].tolist()
     for backend in ("jax", "tensorflow"):
         command = [*COMMAND, "predict", run / "model.keras", "cohort/s6.tif", "--out", backend]
-        finished(command, cwd=tmp_path, KERAS_BACKEND=backend)
+        finished(command, cwd=tmp_path, KERAS_BACKEND=backend, PYTHONPATH=JAX)
         assert pd.read_csv(tmp_path / backend / "s6.regions.csv")["score"].tolist() == pytest.approx(stored, abs=1e-3)
 
 

@@ -23,7 +23,10 @@ def test_a_clear_difference(tmp_path):
     page = page_of(out)
     # 19 true regions: precision is 19/40, 19/40 and 19/43 against 19/22.
     assert "The natural mix detects cancer better than the balanced mix" in opening(page)
-    assert "+0.400, with a 95% interval from +0.3" in opening(page)
+    assert "+0.400, with a 95% interval from +0." in opening(page)
+    row = pd.read_csv(out / "figures/differences.csv", index_col="metric").loc["precision"]
+    assert row[["seeds_low", "seeds_high"]].tolist() == pytest.approx([0.3521, 0.4472], abs=1e-4)
+    assert 0 < row["low"] < row["seeds_low"]
 
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert "<script" not in page

@@ -6,6 +6,7 @@
 __all__ = ['keras', 'Network', 'gpu_in_use', 'uses_onednn', 'in_float32']
 
 # %% ../../nbs/models/backend.ipynb #c02
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,14 +33,29 @@ def _held_back() -> Iterator[None]:
             os.close(original)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing makes a million objects and no garbage, and looking for it takes a fifth of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
 def _load() -> Any:
     defaults = {
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # take a GPU's memory as it is needed
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the same, for JAX
     }
-    os.environ.update({**defaults, **os.environ, "TF_NUM_INTRAOP_THREADS": str(threads())})
-    with _held_back():
+    os.environ.update(
+        {**defaults, **os.environ, **{f"TF_NUM_{pool}_THREADS": str(threads()) for pool in ("INTRAOP", "INTEROP")}}
+    )
+    with _held_back(), _without_collecting():
         module = import_module("keras")
         module.ops.zeros(1)  # devices announce themselves on first use
     return module

@@ -28,7 +28,8 @@ def cut_patients(areas: pd.Series, cut: Cut, seed: int) -> list[str]:
     orders = np.array([rng.permutation(len(areas)) for _ in range(_ORDERS)])
     kept = areas.to_numpy()[orders].cumsum(axis=1)[:, :-1] / areas.sum()
     misses = [np.abs(np.log(kept / share)).min(axis=1) for share in (0.5, 0.25)]
-    best = np.max(misses, axis=0).clip(_NEAR).argmin()
+    same = np.abs(np.log(kept / 0.5)).argmin(axis=1) == np.abs(np.log(kept / 0.25)).argmin(axis=1)
+    best = (np.max(misses, axis=0).clip(_NEAR) + same).argmin()  # a quarter that equals its half would show nothing
     return list(areas.index[orders[best, np.abs(np.log(kept[best] / cut.share)).argmin() + 1 :]])
 
 

@@ -99,6 +99,7 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], li
                 str(executed.absolute()).replace("{", "{{").replace("}", "}}"),
                 dict(parameters),
                 progress_bar=False,
+                shutdown_kernel="immediate",  # its files are written, and TensorFlow takes a second to tidy up
                 start_timeout=600,  # a shared file system can be slow to give up its libraries
                 stdout_file=_Lines(link.say),
                 stderr_file=_Lines(link.say),
