@@ -24,8 +24,14 @@ test-slow: setup
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/jax --upgrade jax
 	$(BIN)/pytest -m slow
 
-bench: setup
-	$(BIN)/python benchmarks/lab.py
+# The peers need other versions of our libraries, so they get an environment of their own.
+data/bench/peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+bench: setup data/bench/peers/.installed
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 lint: setup
 	$(BIN)/ruff format --check .

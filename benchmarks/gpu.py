@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wsilab.core.machine import processor, threads
-from wsilab.models.backend import gpu_in_use, in_float32, keras
+from wsilab.models.backend import gpu_in_use, keras
+from wsilab.models.converting import in_float32
 from wsilab.models.prediction import score_slides
 from wsilab.models.saved import Card, Model, load_model
 from wsilab.models.training import Recipe, train

@@ -25,17 +25,20 @@ class InMemory(StudyResults):
         return self.tables[run].query("split == @split")
 
 
-def simulated(arms, patients=20, seeds=5, validation=8, seed=0):
-    """`arms` is name -> (skill, trained share of cancer). Scores are exact posteriors under that share."""
+def simulated(arms, patients=20, seeds=5, validation=8, seed=0, quirks=0):
+    """`arms` is name -> (skill, trained share of cancer). Scores are exact posteriors under that share,
+    but for `quirks`: the standard deviation of an offset for each arm and patient.
+    """
     rng, count = np.random.default_rng(seed), patients + validation
     splits = {f"p{number}": "test" if number < patients else "validation" for number in range(count)}
     base = pd.DataFrame({"patient": np.repeat(list(splits), 300), "truth": rng.random(300 * count) < PREVALENCE})
     base["split"], hardness = base["patient"].map(splits), rng.normal(size=len(base))
     tables, finished = {}, {}
     for name, (skill, share) in arms.items():
+        offsets = np.repeat(quirks * rng.normal(size=count), 300)
         for number in range(seeds):
             seen = skill * (base["truth"] - 0.5) + 0.9 * hardness + np.sqrt(0.19) * rng.normal(size=len(base))
-            score = 1 / (1 + np.exp(-skill * seen) * (1 - share) / share)
+            score = 1 / (1 + np.exp(-skill * seen - offsets) * (1 - share) / share)
             called = score > 0.5
             pixels = {"cancer_pixels": base["truth"], "called_pixels": called, "hit_pixels": called & base["truth"]}
             tables[f"{name}{number}"] = table = base.assign(score=score, decision=called, normal_at_peak=0.0, **pixels)
@@ -44,6 +47,7 @@ def simulated(arms, patients=20, seeds=5, validation=8, seed=0):
                 arm=Arm(name=name, counts={}, mixed_as_cancer=True, steps=1),
                 seed=number,
                 cancer_patients=1,
+                patches=1,
                 trained_pixels=(round(1000 * (1 - share)), round(1000 * share), 0),
                 annotated_pixels=(),
                 metrics=measure(table[table["split"] == "test"]),

@@ -11,7 +11,7 @@ from wsilab.scoring.metrics import measure_calls
 from wsilab.scoring.patients import Patients, drawn_weights
 from wsilab.scoring.statistics import differences, over_patients, seed_interval
 from wsilab.views.finding import study_finding
-from wsilab.views.shift import gap_sentence
+from wsilab.views.wording import gap_sentence
 
 
 @pytest.mark.parametrize("validation", [8, 0], ids=["validation patients", "none"])
@@ -118,3 +118,11 @@ def test_one_models_interval_covers_its_true_value():
     rng, sampler = np.random.default_rng(0), Patients(list("abcdefgh"))
     ends = [over_patients(sampler.total(np.arange(8), rng.normal(size=8)), 8).ends for _ in range(500)]
     assert 0.92 <= np.mean([low < 0 < high for low, high in ends]) <= 0.98
+
+
+@pytest.mark.slow
+def test_the_luck_of_few_validation_patients_is_no_gain():
+    arms = dict.fromkeys(["balanced", "natural"], (2.0, 0.5))
+    gaps = [simulated(arms, validation=3, quirks=0.5, seed=seed).gap() for seed in range(50)]
+    assert sum(gap.remaining.sign != 0 for gap in gaps) <= 4
+    assert sum(gap.verdict in ("gain", "both", "reversed") for gap in gaps) <= 4

@@ -22,7 +22,8 @@ def test_a_clear_difference(tmp_path):
     out = made_up_study(tmp_path, {"balanced": [7, 7, 8], "natural": [1, 1, 1]})
     page = page_of(out)
     # 19 true regions: precision is 19/40, 19/40 and 19/43 against 19/22.
-    assert "The natural mix detects cancer better than the balanced mix" in opening(page)
+    assert "The natural mix has higher precision than the balanced mix" in opening(page)
+    assert "At the argmax, the precision of natural" in opening(page)
     assert "+0.400, with a 95% interval from +0." in opening(page)
     row = pd.read_csv(out / "figures/differences.csv", index_col="metric").loc["precision"]
     assert row[["seeds_low", "seeds_high"]].tolist() == pytest.approx([0.3521, 0.4472], abs=1e-4)

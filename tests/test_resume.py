@@ -180,6 +180,9 @@ def test_predict_passes_over_what_it_has_done(unbroken, tmp_path):
     (tmp_path / "s6.geojson").unlink()
     assert [again("natural"), again("natural", "--mpp", 1), again("balanced", "--mpp", 1)] == [1, 0, 0]
     assert pd.read_csv(tmp_path / "predictions.csv")["slide"].tolist() == ["s5", "s6"]
+    twin = shutil.copy(unbroken / "cohort/s1.tif", tmp_path / "s5.tif")
+    done = wsilab("predict", unbroken / "out/runs/natural-seed-1/model.keras", twin, "--out", tmp_path)
+    assert "another slide named s5" in done.err
 
 
 @pytest.mark.slow

@@ -29,11 +29,16 @@ def test_a_cut_takes_one_class_from_whole_patients_and_leaves_the_rest(plan, nam
     for arm in (half, quarter):
         drawn = plan.draw(arm, 1)
         assert arm.steps == whole.steps
-        assert drawn.index[drawn["category"] != name].equals(everything.index[everything["category"] != name])
+        own = [name, "mixed"] if name == "cancer" else [name]
+        assert set(drawn.index[~drawn["category"].isin(own)]) == set(
+            everything.index[~everything["category"].isin(own)]
+        )
         examples = windows(plan.cohort, drawn, 32, plan.scale)
         seen = np.array([np.bincount(examples.read(row)[1].ravel(), minlength=3)[:3] for row in range(len(drawn))])
         assert np.array_equal(seen, drawn[[f"{one}_pixels" for one in STUDY_CLASSES]])
         keeping.append(set(drawn["patient"][seen[:, number] > 0]))
+        there = (plan.training["patient"].isin(keeping[-1]) & plan.training["category"].isin(own)).sum()
+        assert drawn["category"].isin(own).sum() == min(whole.counts[name], there)
         assert plan.annotated_pixels(arm, 1)[number] == plan.annotated.loc[list(keeping[-1]), name].sum()
     assert keeping[1] < keeping[0] < set(everything["patient"][everything[f"{name}_pixels"] > 0])
     assert len({plan.annotated_pixels(half, seed) for seed in range(8)}) > 1
@@ -60,7 +65,7 @@ def test_a_sweeps_report_recommends_by_validation_with_a_command_that_works(tmp_
     tested |= {"balanced@3x-other": [3, 3, 4], "balanced@50%-cancer": [20, 21, 22], "balanced@25%-cancer": [29, 30, 28]}
     out = made_up_study(tmp_path, tested, validated={"1:2:1": 0})
     done = wsilab("report", out)
-    assert "1:2:1 does best on the validation patients, but does not clearly beat balanced" in done.out, done.err
+    assert "1:2:1 leads on the validation patients, but that is too little" in done.out, done.err
     page = unescape((out / "report.html").read_text(encoding="utf-8"))
     assert "Annotating less cancer clearly lowers precision" in page
     cuts = pd.read_csv(out / "figures/cuts.csv")

@@ -34,6 +34,12 @@ _jobs = click.option(
     "--jobs", type=click.IntRange(1, 256), default=1, metavar="N", help="How many at once, sharing the cores and GPUs."
 )
 _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files.")
+_precision = click.option(
+    "--precision",
+    type=click.Choice(["float32", "bfloat16"]),
+    default="float32",
+    help="bfloat16 is quicker, and less exact.",
+)
 
 
 def _counted(labels: "pd.Series", noun: str) -> str:
@@ -183,7 +189,7 @@ def study(
 
 def _fail(failures: Mapping[str, str], noun: str) -> None:
     if failures:
-        opening = f"{len(failures)} {noun}{'s' * (len(failures) > 1)} failed. The same command carries on from here."
+        opening = f"{len(failures)} {noun}{'s' * (len(failures) > 1)} failed. What was finished is kept."
         raise WsilabError("\n- ".join([opening, *(f"{name}: {cause}" for name, cause in failures.items())]))
 
 
@@ -270,6 +276,7 @@ def report(folder: Path) -> None:
     help="In the smoothed map, merge regions of fewer cells.",
 )
 @click.option("--no-crop", is_flag=True, help="Write outlines for a QuPath project that opens slides with --no-crop.")
+@_precision
 @_scheduler
 def predict(
     model: Path,
@@ -278,6 +285,7 @@ def predict(
     mpp: float | None,
     skip_glass: bool | None,
     no_crop: bool,
+    precision: str,
     scheduler: str | None,
     **tidying: Any,
 ) -> None:
@@ -293,17 +301,21 @@ def predict(
     from wsilab.models.saved import load_model
     from wsilab.views.classes import save_overview
 
-    loaded = load_model(model)
+    loaded = load_model(model, "float32" if scheduler else precision)
     predictions.check_fit(loaded, opened, options)
     print(loaded)
-    if scheduler:
-        again = _options_again(click.get_current_context(), but={"scheduler", "out"})
-        command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
-        _fail(predictions.predict_on_cluster(scheduler, command, model, opened, out), "slide")
-    else:
-        for slide in opened:
-            print(f"{slide.name}: {predictions.predict_once(loaded, slide, out, options, save_overview)}", flush=True)
-    predictions.write_predictions(out)
+    try:
+        if scheduler:
+            again = _options_again(click.get_current_context(), but={"scheduler", "out"})
+            command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
+            _fail(predictions.predict_on_cluster(scheduler, command, model, opened, out), "slide")
+        else:
+            for slide in opened:
+                print(
+                    f"{slide.name}: {predictions.predict_once(loaded, slide, out, options, save_overview)}", flush=True
+                )
+    finally:
+        predictions.write_predictions(out)
     print(out.absolute())
 
 
@@ -324,13 +336,14 @@ def _options_again(context: click.Context, but: set[str]) -> list[str]:
 @_model
 @click.argument("source", type=_PATH, metavar="COHORT_OR_PATCH_FOLDER")
 @_out
-def evaluate(model: Path, source: Path, out: Path) -> None:
+@_precision
+def evaluate(model: Path, source: Path, out: Path, precision: str) -> None:
     """Score a model on the test split, or on everything if there is none."""
     from wsilab.models.saved import load_model
     from wsilab.slides.cohort import Cohort
     from wsilab.studies import classified, evaluation
 
-    loaded = load_model(model)
+    loaded = load_model(model, precision)
     if loaded.card.answers == "patches":
         classified.evaluate_classifier(loaded, source, out)
     else:

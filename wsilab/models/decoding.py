@@ -41,7 +41,7 @@ def classify(model: Model, examples: Examples, label: str = "Classifying") -> Pr
     size = max(2, min(_BATCH_PIXELS // model.card.size**2, 128))
     probabilities = np.empty((math.ceil(examples.count / size), size, len(model.card.classes)), np.float32)
     for number, (pixels, targets) in enumerate(progress(ordered_batches(examples, size), label, len(probabilities))):
-        probabilities[number] = np.where((targets == UNKNOWN)[:, None], np.nan, model.network.predict_on_batch(pixels))
+        probabilities[number] = np.where((targets == UNKNOWN)[:, None], np.nan, model.predict(pixels))
     return probabilities.reshape(-1, len(model.card.classes))[: examples.count]
 
 

@@ -14,13 +14,18 @@ from pathlib import Path
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from ..core.errors import WsilabError
+from ..core.errors import WsilabError, unknown_name
 from ..core.files import digest, writing
+from ..core.machine import has_bfloat16
 from ..core.records import Record
-from .backend import Network, keras
+from .backend import Network, gpu_in_use, keras
+from .converting import for_prediction
 from ..scoring.costs import Rule
+from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
 
 # %% ../../nbs/models/saved.ipynb #c04
@@ -49,6 +54,15 @@ class Model:
 
     network: Network
     card: Card
+    precision: str = "float32"  # of prediction
+
+    def predict(self, pixels: NDArray[np.float32]) -> Probabilities:
+        """Return the probabilities for a batch of RGB images, with values from 0 to 255."""
+        return self._quick.predict_on_batch(pixels)
+
+    @cached_property
+    def _quick(self) -> Network:
+        return for_prediction(self.network, self.precision)
 
     def __repr__(self) -> str:
         card = self.card
@@ -67,7 +81,7 @@ class Model:
     @property
     def identity(self) -> str:
         """A hash of all that the model's answers depend on."""
-        return digest(self.fingerprint, self.card.model_dump(mode="json"))
+        return digest(self.fingerprint, self.precision, self.card.model_dump(mode="json"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""
@@ -77,14 +91,18 @@ class Model:
                 archive.writestr(_ENTRY, self.card.model_dump_json(indent=1))
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """Open a model that wsilab saved. It runs no code from the file."""
+def load_model(path: str | os.PathLike[str], precision: str = "float32") -> Model:
+    """Open a model that wsilab saved, to predict in "float32" or "bfloat16". It runs no code from the file."""
+    if precision not in ("float32", "bfloat16"):
+        raise WsilabError(unknown_name("precision", precision, ["float32", "bfloat16"]))
+    if precision == "bfloat16" and not has_bfloat16(gpu_in_use()):
+        raise WsilabError("This machine has no bfloat16, and would be very slow in it. Use float32.")
     if not Path(path).is_file():
         raise WsilabError(f"{path}: there is no such file. A study's models are in its runs/*/model.keras.")
     try:
         with ZipFile(path) as archive:
             card = Card.parse(archive.read(_ENTRY), path)
-        return Model(keras.saving.load_model(Path(path).absolute(), compile=False, safe_mode=True), card)
+        return Model(keras.saving.load_model(Path(path).absolute(), compile=False, safe_mode=True), card, precision)
     except WsilabError:
         raise
     except (BadZipFile, KeyError, ValueError, TypeError, OSError) as cause:

@@ -78,7 +78,7 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
         if pixels is None:
             probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
         else:
-            probabilities = model.network.predict_on_batch(pixels)[0][centre]
+            probabilities = model.predict(pixels)[0][centre]
         called = model.card.rule.decide(probabilities)
         called[unseen] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
         yield Predicted(column=column, row=row, probabilities=probabilities, called=called)

@@ -92,7 +92,7 @@ def _restore(path: Path, network: Network) -> tuple[list[Any], list[dict[str, fl
 
 
 def _diverged(epoch: int) -> WsilabError:
-    return WsilabError(f"The loss became NaN in epoch {epoch + 1}. Start anew with a lower `learning_rate`.")
+    return WsilabError(f"The loss became NaN in epoch {epoch + 1}. Use a lower `learning_rate`, in a new folder.")
 
 
 def _fit_epoch(network: Network, batches: Iterator[Batch], epoch: int) -> tuple[float, float]:

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from ..core.errors import WsilabError
 from ..core.threads import ahead
 from ..slides.legend import ClassMap
+from ..slides.raster import is_uniform
 
 # %% ../../nbs/patches/counting.ipynb #c04
 Integers = NDArray[np.int64]
 MAX_PATCHES = 50_000_000  # on one slide
-_CHUNK = 2048
+_CHUNK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Grid:
 def block_counts(classes: ClassMap, row_edges: Integers, column_edges: Integers, n_classes: int) -> Integers:
     """Count each class between neighbouring edges, which run from 0 to the map's size: (row, column, class)."""
     counts = np.zeros((len(row_edges) - 1, len(column_edges) - 1, n_classes), np.int64)
-    low, high = int(classes.min()), int(classes.max())
+    low, high = (int(classes[0, 0]),) * 2 if is_uniform(classes) else (int(classes.min()), int(classes.max()))
     for number in range(low, min(high + 1, n_classes)):
         if low == high:
             counts[..., number] = np.outer(np.diff(row_edges), np.diff(column_edges))

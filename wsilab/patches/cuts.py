@@ -39,4 +39,4 @@ def without_annotation(patches: pd.DataFrame, name: str, patients: list[str]) ->
     lost = patches[column] * losing
     changes = {column: patches[column] - lost, "unknown_pixels": patches["unknown_pixels"] + lost}
     hidden = np.where(losing, STUDY_CLASSES.index(name), UNKNOWN).astype(np.uint8)
-    return patches.assign(**changes, hidden=hidden)[~(losing & (patches["category"] == name))]
+    return patches.assign(**changes, hidden=hidden)

@@ -19,7 +19,7 @@ from ..core.progress import progress
 from .counting import Grid, Integers, count_patches
 from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
-from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES
+from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, ClassMap
 from ..slides.tissue_map import TISSUE_RULE
 
 # %% ../../nbs/patches/index.ipynb #c05
@@ -55,7 +55,16 @@ def slide_counts(labelled: LabelledSlide, grid: Grid, downsample: float) -> tupl
 
     def compute() -> Sequence[Integers]:
         classes = labelled.at_scale(downsample)
-        return count_patches(classes.read, classes.size, grid, len(labelled.legend.classes))
+
+        def read(column: int, row: int, width: int, height: int) -> ClassMap:
+            number = classes.uniform(column, row, column + width - 1, row + height - 1)
+            return (
+                classes.read(column, row, width, height)
+                if number is None
+                else np.broadcast_to(np.uint8(number), (height, width))
+            )
+
+        return count_patches(read, classes.size, grid, len(labelled.legend.classes))
 
     patches, whole = cached_arrays("counts", labelled, (grid.size, grid.stride, float(downsample)), compute)
     return patches, whole

@@ -165,13 +165,18 @@ def largest_total(mixes: Sequence[Mix], cap: int, least: int = 1) -> int:
     return min(cap, most)
 
 # %% ../../nbs/patches/sampling.ipynb #c11
-def draw(index: pd.DataFrame, arm: Arm, seed: int) -> pd.DataFrame:
-    """Return the arm's rows of `index`, drawn without replacement and shuffled."""
+def draw(index: pd.DataFrame, arm: Arm, seed: int, cut_patients: Sequence[str] = ()) -> pd.DataFrame:
+    """Return the arm's rows of `index`, drawn without replacement and shuffled.
+
+    The category of an arm's cut is drawn without `cut_patients`, as far as the others can fill it.
+    """
     order, chosen = np.random.default_rng([seed, 0]).permutation(len(index)), []
     for category, count in arm.counts.items():
         pooled = [category, "mixed"] if category == "cancer" and arm.mixed_as_cancer else [category]
         pool = order[index["category"].isin(pooled).to_numpy()[order]]
         if count > len(pool):
             raise WsilabError(f"{arm.name} needs {count:,} '{category}' patches, and there are {len(pool):,}.")
+        if arm.cut and arm.cut.name == category:
+            pool = pool[~index["patient"].isin(cut_patients).to_numpy()[pool]]
         chosen.append(pool[:count])
     return index.iloc[np.random.default_rng([seed, 1]).permutation(np.concatenate(chosen))]

@@ -6,6 +6,7 @@
 __all__ = ['Draws', 'DRAWS', 'drawn_weights', 'Patients']
 
 # %% ../../nbs/scoring/patients.ipynb #c02
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,11 +32,15 @@ def _over(part: Draws, whole: Draws) -> Draws:
     return np.divide(part, whole, out=np.full(part.shape, np.nan), where=whole > 0)
 
 
+def _steps(scores: NDArray[Any]) -> NDArray[Any]:
+    return np.unique(np.sort(scores)[np.linspace(0, len(scores) - 1, _STEPS).round().astype(int)])
+
+
 class Patients:
     """The draws of these patients. Every run meets the same ones, so runs can be compared draw by draw."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._weights = pd.Index(sorted(set(names))), drawn_weights(len(set(names)), stream=0)
+    def __init__(self, names: Sequence[str], stream: int = 0) -> None:
+        self._names, self._weights = pd.Index(sorted(set(names))), drawn_weights(len(set(names)), stream)
 
     def owners(self, patients: pd.Series) -> NDArray[np.intp]:
         """Return the number of each row's patient."""
@@ -62,16 +67,44 @@ class Patients:
             "false_alarms": _over(1000 * alarms, rows),
         }
 
+    def _binned(
+        self, owners: NDArray[np.intp], truth: NDArray[np.bool_], places: NDArray[np.intp], bins: int
+    ) -> list[Draws]:
+        """Count each draw's false rows and its true ones in each bin, from the last bin down."""
+        counts = np.bincount((owners * 2 + truth) * bins + places, minlength=len(self._names) * 2 * bins)
+        return [self._weights @ kind[:, ::-1] for kind in counts.reshape(-1, 2, bins).swapaxes(0, 1)]
+
+    def _reaching(self, regions: pd.DataFrame, thresholds: NDArray[Any]) -> list[Draws]:
+        places = thresholds.searchsorted(regions["score"].to_numpy(), "right")
+        counts = self._binned(self.owners(regions["patient"]), regions["truth"].to_numpy(), places, len(thresholds) + 1)
+        return [kind.cumsum(axis=1) for kind in counts]
+
+    def at_recall(
+        self, regions: pd.DataFrame, recall: float, others: "Patients", theirs: pd.DataFrame
+    ) -> dict[str, Draws]:
+        """Return precision and recall at the highest threshold that reaches `recall` on the regions of `others`.
+
+        Those patients are luck too, so each draw takes them again and sets its own threshold.
+        """
+        scores = np.sort(theirs.loc[theirs["truth"], "score"].to_numpy())
+        thresholds = np.union1d(_steps(scores), scores[-max(1, math.ceil(recall * len(scores) - 1e-9))])
+        found = others._reaching(theirs, thresholds)[1]
+        chosen = np.arange(DRAWS + 1), (found >= recall * found[:, -1:] - 1e-9).argmax(axis=1)
+        alarms, hits = self._reaching(regions, thresholds)
+        known = np.where(found[:, -1] > 0, 1, np.nan)
+        return {
+            "precision": known * _over(hits[chosen], hits[chosen] + alarms[chosen]),
+            "recall": known * _over(hits[chosen], hits[:, -1]),
+        }
+
     def areas(self, owners: NDArray[np.intp], truth: NDArray[np.bool_], score: NDArray[Any]) -> dict[str, Draws]:
         """Return ROC AUC and average precision, from scores in steps: exact up to 128 true rows, and close beyond."""
         if not truth.any():
             return dict.fromkeys(("roc_auc", "pr_auc"), np.full(DRAWS + 1, np.nan))
-        ranked = np.sort(score[truth])
-        edges = np.unique(ranked[np.linspace(0, len(ranked) - 1, _STEPS).round().astype(int)])
+        edges = _steps(score[truth])
         above, bins = edges.searchsorted(score), 2 * len(edges) + 1  # a bin at each edge, and one between each two
         places = 2 * above + (edges.take(above, mode="clip") == score)
-        counts = np.bincount((owners * 2 + truth) * bins + places, minlength=len(self._names) * 2 * bins)
-        false, true = (self._weights @ kind[:, ::-1] for kind in counts.reshape(-1, 2, bins).swapaxes(0, 1))
+        false, true = self._binned(owners, truth, places, bins)
         hits, alarms = true.cumsum(axis=1), false.cumsum(axis=1)
         return {
             "roc_auc": 1 - _over((true * (alarms - false / 2)).sum(axis=1), hits[:, -1] * alarms[:, -1]),

@@ -42,7 +42,7 @@ class OutlineLabels:
             )
         named = {name: number for name, number in legend.meanings.items() if number != UNLABELLED}
         areas = class_areas(outlines, named, legend.cut_out)
-        self.at = areas.at
+        self.at, self.uniform = areas.at, areas.uniform
         self.geometry = {number: shape.intersection(self._frame) for number, shape in areas.geometry.items()}
 
     def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:

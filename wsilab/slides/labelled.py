@@ -16,13 +16,14 @@ import shapely
 
 from ..core.files import digest, fingerprint
 from .label_files import OutlineLabels, open_labels
-from .legend import UNKNOWN, UNLABELLED, ClassMap, Labels, Legend, Points, label_key, renumbered
+from .legend import UNKNOWN, UNLABELLED, Box, ClassMap, Labels, Legend, Points, label_key, renumbered
 from .raster import Raster
 from .slide import Slide, slide_fingerprint, slide_name
 from .tissue_map import GLASS, TISSUE, TissueMap
 
 # %% ../../nbs/slides/labelled.ipynb #c03
 _TILE = 512
+_QUICK = 16  # up to this downsample, it pays to ask first whether a tile is all one class
 
 
 def _raster(
@@ -35,15 +36,23 @@ def _raster(
     def centres(number: int, length: int) -> Points:
         return (np.arange(number * _TILE, min((number + 1) * _TILE, length)) + 0.5) * downsample
 
+    def uniform(box: Box) -> int | None:
+        for layer in layers:
+            if (number := layer.uniform(box)) != UNLABELLED:
+                return number
+        found = tissue_map.uniform(box) if tissue_map else GLASS
+        return None if found is None else int(fillers[found])
+
     def make(along: int, down: int) -> ClassMap:
         xs, ys = centres(along, size[0]), centres(down, size[1])
+        if downsample <= _QUICK and (number := uniform((xs[0], ys[0], xs[-1], ys[-1]))) is not None:
+            return np.broadcast_to(np.uint8(number), (len(ys), len(xs)))
         classes = layers[0].at(xs, ys) if layers else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
         for layer in layers[1:]:
             np.copyto(classes, layer.at(xs, ys), where=classes == UNLABELLED)
         if (unlabelled := classes == UNLABELLED).any():
-            np.copyto(
-                classes, renumbered(tissue_map.at(xs, ys), fillers) if tissue_map else fillers[GLASS], where=unlabelled
-            )
+            filler = renumbered(tissue_map.at(xs, ys), fillers) if tissue_map else fillers[GLASS]
+            classes ^= unlabelled.view(np.uint8) * (filler ^ np.uint8(UNLABELLED))  # much quicker than a masked copy
         return classes
 
     return Raster(size=size, tile=(_TILE, _TILE), fill=np.array(UNKNOWN, np.uint8), make=make)

@@ -21,10 +21,10 @@ from shapely.geometry.base import BaseGeometry
 from ..core.errors import WsilabError, listed
 from ..core.files import cache_path, fingerprint, write_text
 from ..core.threads import ahead
-from .legend import UNKNOWN, ClassMap, Legend, Points, label_key, renumbered
+from .legend import UNKNOWN, Box, ClassMap, Legend, Points, label_key, renumbered
 from .outlines import Areas
 from .pyramid import POWERS, Factors, Size, level_factors, pads_to
-from .raster import Pixels, Raster
+from .raster import Pixels, Raster, is_uniform
 from .stored import open_stored
 
 # %% ../../nbs/slides/masks.ipynb #c04
@@ -98,8 +98,8 @@ class MaskFile:
         (width, height), (tile_width, tile_height), counts = self.raster.size, self.raster.tile, Counter[int]()
         for along in run[0]:
             tile = self.raster.make(along, run[1])[: height - run[1] * tile_height, : width - along * tile_width]
-            if (low := tile.min()) == tile.max():
-                counts[int(low)] += tile.size
+            if is_uniform(tile):
+                counts[int(tile[0, 0])] += tile.size
                 continue
             flat = tile.ravel()  # labels come in long runs, and counting runs is quicker than counting pixels
             starts = np.r_[0, np.flatnonzero(flat[1:] != flat[:-1]) + 1]
@@ -177,6 +177,11 @@ class Mask:
             table[self._values] = self._classes
             return renumbered(values, table)
         return self._classes[np.searchsorted(self._values, values)]
+
+    def uniform(self, box: Box) -> int | None:
+        """Return the class all over a box, if it is plain that there is only one."""
+        value = self._file.raster.uniform(*(side / factor for side, factor in zip(box, 2 * self._factors, strict=True)))
+        return None if value is None else int(self._classes[self._values.searchsorted(value)])
 
     def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:
         """Return the area of each class number in level-0 pixels."""

@@ -17,7 +17,7 @@ from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError, listed
 from .annotations import Outlines, cut, lies_inside, unite
-from .legend import UNKNOWN, UNLABELLED, label_key
+from .legend import UNKNOWN, UNLABELLED, Box, label_key
 
 # %% ../../nbs/slides/outlines.ipynb #c05
 _Floats = NDArray[np.float64]
@@ -64,9 +64,21 @@ class Areas:
         top = np.minimum.reduceat(self._edges[:, 1], self._starts)
         bottom = np.maximum.reduceat(self._edges[:, 3], self._starts)
         self._tree = shapely.STRtree(shapely.box(left - _ON_EDGE, top, right, bottom))
+        joined = np.flatnonzero(ring_of_point[:-1] == ring_of_point[1:])
+        starts = np.flatnonzero((np.diff(joined, prepend=-2) > 1) | (np.arange(len(joined)) % _STRETCH == 0))
+        lows, highs = (
+            pick.reduceat(pick(points[joined], points[joined + 1]), starts) for pick in (np.minimum, np.maximum)
+        )
+        self._border = shapely.STRtree(shapely.box(*lows.T, *highs.T))
 
     def __repr__(self) -> str:
         return f"Areas({', '.join(f'{number}: {shape.area:,.0f} px²' for number, shape in self.geometry.items())})"
+
+    def uniform(self, box: Box) -> int | None:
+        """Return the class all over a box, if no edge comes near it."""
+        if len(self._border.query(shapely.box(*(np.add(box, [-1, -1, 1, 1]))))):
+            return None
+        return int(self.at(np.array(box[:1]), np.array(box[1:2]))[0, 0])
 
     def at(self, xs: _Floats, ys: _Floats) -> NDArray[np.uint8]:
         """Return the class at each level-0 point of ascending `xs` and `ys`, by row; `UNLABELLED` outside all areas."""

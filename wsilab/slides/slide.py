@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from html import escape
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from PIL import Image
 from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
 from ..core.markup import data_url
-from ..core.threads import ahead
+from ..core.threads import CORES, ahead
 from .pyramid import Level, at_scale, scaled_size
 from .raster import Pixels, Raster
 from .stored import Stored, open_stored
@@ -121,14 +122,20 @@ class Slide:
         if min(size, stride) < 1:
             raise WsilabError(f"size and stride must be at least 1, not {size} and {stride}.")
         columns, rows = (range(0, length - size + 1, stride) for length in self.size_at(downsample))
-        raster, run = self._raster(downsample), max(1, 4096 // stride) if stride <= 2 * size else 1
-        for row in rows:
-            for first in range(0, len(columns), run):
-                starts = columns[first : first + run]
-                band = raster.read(starts[0], row, starts[-1] - starts[0] + size, size)
-                band.flags.writeable = False  # neighbouring patches share it
-                for column in starts:
-                    yield round(column * downsample), round(row * downsample), band[:, column - starts[0] :][:, :size]
+        raster, most = self._raster(downsample), 4096 // stride if stride <= 2 * size else 1
+        run = max(
+            1, min(most, math.ceil(len(columns) / CORES))
+        )  # so that the cores work side by side, on different tiles
+
+        def read(job: tuple[int, int]) -> tuple[int, range, Pixels]:
+            row, starts = job[0], columns[job[1] : job[1] + run]
+            band = raster.read(starts[0], row, starts[-1] - starts[0] + size, size)
+            band.flags.writeable = False  # neighbouring patches share it
+            return row, starts, band
+
+        for row, starts, band in ahead(read, product(rows, range(0, len(columns), run)), depth=CORES + 1):
+            for column in starts:
+                yield round(column * downsample), round(row * downsample), band[:, column - starts[0] :][:, :size]
 
     def fitting(self, side: int) -> int:
         """Return the smallest downsample, a power of two, at which the slide is at most `side` pixels long."""

@@ -63,9 +63,11 @@ def decoding(path: Path, what: str = "it", error: type[WsilabError] = WsilabErro
         raise error(f"{path} is damaged or cut short: {what} cannot be decoded ({cause}). Copy it again.") from cause
 
 # %% ../../nbs/slides/stored.ipynb #c06
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def _decode_blank(decode: Callable[[bytes, int], Pixels], data: bytes) -> Pixels:
-    return decode(data, 0)
+    tile = decode(data, 0)
+    same = (tile.min() == tile.max()) if tile.shape[-1] == 1 else False
+    return np.broadcast_to(tile[:1, :1].copy(), tile.shape) if same else tile
 
 
 def _page_reader(path: Path, page: Any) -> Callable[[int, int], list[Pixels] | None]:

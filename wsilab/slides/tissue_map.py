@@ -15,7 +15,7 @@ import tifffile
 
 from ..core.files import cache_path, digest, writing
 from ..core.threads import ahead
-from .legend import UNKNOWN, ClassMap, Points
+from .legend import UNKNOWN, Box, ClassMap, Points
 from .slide import Slide, slide_fingerprint
 from .stored import open_tiff
 from .tissue import TISSUE_HALO, TISSUE_MPP, find_tissue, glass_colour
@@ -58,6 +58,10 @@ class TissueMap:
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return what lies where ascending level-0 `xs` and `ys` cross."""
         return self._raster.under(xs / self.downsample, ys / self.downsample)[..., 0]
+
+    def uniform(self, box: Box) -> int | None:
+        """Return what lies all over a box, if it is plain that it is one thing."""
+        return self._raster.uniform(*(side / self.downsample for side in box))
 
     def any_in(self, x: float, y: float, width: float, height: float) -> bool:
         """Tell whether a box, in level-0 pixels, touches anything but glass."""

@@ -6,6 +6,7 @@
 __all__ = ['duration', 'Board']
 
 # %% ../../nbs/studies/board.ipynb #c02
+import os
 import re
 import sys
 import threading
@@ -46,7 +47,7 @@ class Board:
         self._runs, self._total, self._clock = {name: _Run() for name in names}, len(names), clock
         self._rates = dict[str, list[float]]()  # stage -> measured seconds for the whole of it
         self._places, self._rows, self._lock = 1, list[Any](), threading.RLock()
-        self._terminal = sys.stdout.isatty()
+        self._terminal = sys.stdout.isatty() and all(os.get_terminal_size(sys.stdout.fileno()))
 
     def __enter__(self) -> None:
         pass

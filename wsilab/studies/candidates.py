@@ -14,7 +14,8 @@ import pandas as pd
 
 from ..core.locks import claim
 from ..core.tables import write_table
-from ..models.backend import Network, in_float32
+from ..models.backend import Network
+from ..models.converting import in_float32
 from ..models.resnet import Weights, fill, resnet18
 from ..models.saved import Card, Model
 from ..models.training import Loss, Recipe, cross_entropy

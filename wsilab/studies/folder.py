@@ -90,6 +90,7 @@ class Result(Record):
     arm: Arm
     seed: int
     cancer_patients: int  # whose cancer it trained on
+    patches: int  # that it trained on
     trained_pixels: tuple[int, ...]  # of each class
     annotated_pixels: tuple[int, ...]  # of each class, on the training slides
     metrics: dict[str, float]  # on the test slides

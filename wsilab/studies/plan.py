@@ -102,8 +102,10 @@ class Plan:
 
     def draw(self, arm: Arm, seed: int) -> pd.DataFrame:
         """Return the patches of one run, shuffled."""
-        drawn = draw(self.training, arm, seed)
-        return without_annotation(drawn, arm.cut.name, self._cut(arm.cut, seed)) if arm.cut else drawn
+        if not arm.cut:
+            return draw(self.training, arm, seed)
+        losing = self._cut(arm.cut, seed)
+        return without_annotation(draw(self.training, arm, seed, losing), arm.cut.name, losing)
 
     def annotated_pixels(self, arm: Arm, seed: int) -> tuple[int, ...]:
         """Return the pixels of each class that are annotated on the training slides, for one run."""

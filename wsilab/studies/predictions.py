@@ -48,6 +48,7 @@ class Prediction(Record):
     """A slide whose files are all written."""
 
     slide: str
+    pixels: str  # the slide's fingerprint
     model: str  # its fingerprint
     work: str  # a hash of the model, the slide and the options
     files: tuple[str, ...]
@@ -111,6 +112,8 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
         before = Prediction.load(path) if path.exists() else None
         if before and before.work == work and all((out / file).exists() for file in before.files):
             return f"{before.summary} (done before)"
+        if before and before.pixels != slide_fingerprint(slide.path):
+            raise WsilabError(f"{out} holds the prediction of another slide named {slide.name}. Choose another folder.")
         path.unlink(missing_ok=True)
         summary, score, longest = _predict(model, slide, out, options, draw)
         millimetres = longest * (slide.mpp or math.nan) / 1000
@@ -130,6 +133,7 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
         )
         Prediction(
             slide=slide.name,
+            pixels=slide_fingerprint(slide.path),
             model=model.fingerprint,
             work=work,
             files=files,

@@ -90,15 +90,20 @@ class Results(Generic[Facts]):
         """The names of the test slides."""
         return [name for name, split in self.facts.splits.items() if split == "test"]
 
+    def patients_of(self, split: str, with_cancer: bool = False) -> list[str]:
+        """Name a split's patients, or only those who have cancer."""
+        slides = [self.facts.slides[name] for name, own in self.facts.splits.items() if own == split]
+        return sorted({slide.patient for slide in slides if slide.has_cancer or not with_cancer})
+
     @cached_property
     def patients(self) -> Patients:
         """The draws of the test patients."""
-        return Patients([self.facts.slides[name].patient for name in self.tested])
+        return Patients(self.patients_of("test"))
 
     @property
     def cancer_patients(self) -> int:
         """How many test patients have cancer. It is they who limit what can be concluded."""
-        return len({self.facts.slides[name].patient for name in self.tested if self.facts.slides[name].has_cancer})
+        return len(self.patients_of("test", with_cancer=True))
 
     def only(self, arms: Sequence[str]) -> Self:
         """Return these results with just some arms in `runs`."""

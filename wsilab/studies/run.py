@@ -13,7 +13,8 @@ import pandas as pd
 
 from ..core.locks import claim
 from ..core.tables import table_digest, write_table
-from ..models.backend import Network, in_float32
+from ..models.backend import Network
+from ..models.converting import in_float32
 from ..models.saved import Card, Model
 from ..models.training import Recipe
 from ..models.unet import UNet
@@ -112,6 +113,7 @@ class Run:
                 arm=self.arm,
                 seed=self.seed,
                 cancer_patients=cancer_patients(self.patches),
+                patches=len(self.patches),
                 trained_pixels=tuple(self.patches[PIXEL_COLUMNS].sum().tolist()),
                 annotated_pixels=self.plan.annotated_pixels(self.arm, self.seed),
                 metrics=measure(read_scores(folder, "test", MEASURED)),

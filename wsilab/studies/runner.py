@@ -91,6 +91,7 @@ def run_study(
         "The request",
         ["`jobs` is for this machine. A cluster runs one job on each worker."] * (jobs > 1 and bool(scheduler)),
     )
+    refuse("The request", ["`jobs` must be at least 1."] * (jobs < 1))
     settings, distributions, seeds = read_study_request(given)
     loaded, out = checked_cohort(Path(cohort)), Path(out)
     notes = list[str]()

@@ -13,12 +13,12 @@ from itertools import combinations
 
 from ..core.errors import listed
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import BySeed, Estimate, Pair, differences, over_both, over_patients
+from ..scoring.statistics import FEWEST, BySeed, Estimate, Pair, differences, over_both, over_patients
 from ..studies.analysis import FEW_MIXES, Analysis
 from ..studies.classified import ClassifierResults
 from ..studies.evaluation import Evaluation
 from ..studies.results import Results
-from .wording import counted, number, span, too_few, with_interval
+from .wording import counted, gap_sentence, number, span, too_few, with_interval
 
 # %% ../../nbs/views/finding.ipynb #c04
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ def among_few(arms: Mapping[str, BySeed], name: str, patients: int) -> Finding:
         detail += f" Seeds without a {name} for both arms are left out."
     if lead.sign > 0:
         beaten = f"the {rival} mix" if len(arms) == 2 else "the other mixes"
-        return Finding(f"The {best} mix detects cancer better than {beaten}.", detail)
+        claim = (
+            "detects cancer better" if name.endswith("AUC") else f"has higher {name}"
+        )  # the rest depend on the threshold
+        return Finding(f"The {best} mix {claim} than {beaten}.", detail)
     if lack := too_few(lead):
         return Finding(f"No clear difference: there are {lack} to tell.", detail)
     return Finding(f"No clear difference between {best} and {rival} in {name}.", detail)
@@ -100,6 +103,12 @@ def _among_many(analysis: Analysis) -> Finding:
     best, reference = analysis.recommended, analysis.mixes[0]
     if best is None:
         return Finding(f"No mix is recommended: there is no validation {name} to choose one by.", _clear_ones(found))
+    seeds, patients = analysis.basis
+    if min(seeds, patients) < FEWEST:
+        weak = f"That rests on only {counted(seeds, 'seed')} and {counted(patients, 'validation patient')} with cancer."
+        return Finding(
+            f"{best} leads on the validation patients, but that is too little to go on.", f"{weak} {_clear_ones(found)}"
+        )
     if best == reference:
         return Finding(f"No mix beats {reference} on the validation patients.", _clear_ones(found))
     lead = found[best, reference]
@@ -115,11 +124,19 @@ def cuts_finding(analysis: Analysis) -> Finding:
     """Say which cuts of annotation clearly cost something."""
     found, name = analysis.compare(analysis.metric, list(analysis.cuts)), METRICS[analysis.metric]
     (arm, base), worst = min(found.items(), key=lambda item: math.inf if math.isnan(item[1].value) else item[1].value)
+    if math.isnan(worst.value):
+        return Finding(
+            f"No comparison: {name} is undefined.", "No cut shares a seed with its uncut arm in which it is defined."
+        )
+    lack = too_few(max(found.values(), key=lambda one: one.count))
+    headline = (
+        f"There are {lack} to tell what less annotation costs."
+        if lack
+        else f"No cut of annotation clearly lowers {name}."
+    )
     harmed = dict.fromkeys(one.cut.name for pair, one in analysis.cuts.items() if one.cut and found[pair].sign < 0)
     return Finding(
-        f"Annotating less {' or '.join(harmed)} clearly lowers {name}."
-        if harmed
-        else f"No cut of annotation clearly lowers {name}.",
+        f"Annotating less {' or '.join(harmed)} clearly lowers {name}." if harmed else headline,
         f"The lowest is {arm}, which differs from {base} by {with_interval(worst)}, over {_basis(worst)}. "
         f"{_clear_ones(found)}",
     )
@@ -134,9 +151,12 @@ def study_finding(analysis: Analysis) -> Finding:
     if len(analysis.mixes) == 1 and analysis.cuts:
         return cuts_finding(analysis)
     draws = analysis.draws[analysis.metric]
-    return among_few(
+    finding = among_few(
         {arm: draws[arm] for arm in analysis.mixes or draws}, METRICS[analysis.metric], analysis.results.cancer_patients
     )
+    if analysis.metric == "precision" and "has higher" in finding.headline:
+        return Finding(finding.headline, f"{finding.detail} {gap_sentence(analysis.gap())}")
+    return finding
 
 # %% ../../nbs/views/finding.ipynb #c13
 def evaluation_finding(results: Results[Evaluation]) -> Finding:

@@ -21,7 +21,7 @@ from ..studies.analysis import Analysis
 from ..studies.folder import Study
 from ..studies.settings import study_settings
 from .page import Page
-from .wording import span
+from .wording import counted, span
 
 # %% ../../nbs/views/sweeps.ipynb #c03
 def training_command(study: Study, distribution: str) -> str:
@@ -94,9 +94,12 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
     page.figure("mixes", figure, table, caption)
     if best is None:
         return page.text(f"No mix is recommended: there is no validation {name}, and the test slides must not choose.")
+    seeds, patients = analysis.basis
     page.text(
-        f"Recommended: {best}, which has the highest mean {name} on the validation patients. Its models are in "
-        "runs/. From the study's folder, this trains it again:"
+        f"Recommended: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the "
+        "validation slides, "
+        f"{counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's folder, this "
+        "trains it again:"
     )
     page.text(training_command(analysis.results.facts, best), "pre")
 
@@ -112,9 +115,13 @@ def show_cuts(page: Page, analysis: Analysis) -> None:
     for pair, arm in analysis.cuts.items():
         cut = arm.cut.name if arm.cut else ""
         left, whole = (np.mean([run.annotated_pixels[STUDY_CLASSES.index(cut)] for run in runs[one]]) for one in pair)
-        rows.append((arm.name, arm.base, cut, left * factor, left / whole, found[pair].value, *found[pair].ends))
+        patches = round(np.mean([run.patches for run in runs[arm.name]]))
+        rows.append(
+            (arm.name, arm.base, cut, left * factor, left / whole, patches, found[pair].value, *found[pair].ends)
+        )
     table = pd.DataFrame(
-        rows, columns=["distribution", "uncut", "class", f"{unit} left", "share left", "change", "low", "high"]
+        rows,
+        columns=["distribution", "uncut", "class", f"{unit} left", "share left", "patches", "change", "low", "high"],
     )
     figure, ax = plt.subplots(figsize=(6, 3.2))
     for (_, cut), part in table.sort_values("share left").groupby(["uncut", "class"]):
@@ -130,13 +137,14 @@ def show_cuts(page: Page, analysis: Analysis) -> None:
         "training steps stay."
     )
     page.figure("cuts", figure, table, caption)
-    shown = table[["distribution", f"{unit} left"]].assign(
+    shown = table[["distribution", "patches", f"{unit} left"]].assign(
         **{"share left": table["share left"].map("{:.0%}".format), f"change in {name}": table["change"]},
         **{"95% interval": list(map(span, table["low"], table["high"]))},
     )
     page.table(
         "cuts",
         table,
-        "Areas are the cut class's, as means over seeds. Intervals have Holm's correction over the cuts.",
+        "Means over seeds. Areas are the cut class's. An arm has fewer patches where the remaining patients run "
+        "out. Intervals have Holm's correction over the cuts.",
         shown,
     )

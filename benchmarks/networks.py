@@ -1,0 +1,232 @@
+"""Segmenting, classifying and training, and what a run costs before it does any of those."""
+
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import tifffile
+from making_slides import MPP, real_data
+from racing import FOLDER, HERE, ours, peer, race
+
+from wsilab import Cohort, Slide, index_patches
+from wsilab.core.machine import has_bfloat16
+from wsilab.models.backend import keras
+from wsilab.models.resnet import _PARTS, resnet18
+from wsilab.models.saved import Card, Model
+from wsilab.models.training import Recipe, train
+from wsilab.models.unet import UNet
+from wsilab.patches.batches import ordered_batches, windows
+from wsilab.slides.cohort import Scale
+from wsilab.slides.legend import CANCER, STUDY_CLASSES, UNKNOWN
+from wsilab.slides.raster import _cache
+from wsilab.studies.jobs import Link
+from wsilab.studies.notebooks import lab_notebook, run_notebook
+from wsilab.studies.plan import plan_study
+from wsilab.studies.predictions import Options, predict_once
+from wsilab.studies.run import network_for, recipe_for
+from wsilab.studies.settings import study_settings
+from wsilab.views.classes import save_overview
+
+sys.path.insert(0, str(HERE.parent / "tests"))
+from making import TINY, small_cohort
+
+PAPER, SLIDE = UNet(widths=(64, 128, 256, 512, 1024), compact=False), FOLDER / "256.svs"
+
+
+def _predicting(model, read, targets):
+    """Ours in each precision that this machine has, file to file."""
+
+    def entrant(precision):
+        ready = replace(model, precision=precision)
+        return ours(
+            lambda out: (
+                predict_once(ready, Slide(SLIDE), out, Options(skip_glass=False), save_overview) and (lambda: read(out))
+            )
+        )
+
+    precisions = ["float32", *["bfloat16"] * has_bfloat16()]
+    return {f"wsilab in {name}": (entrant(name), target) for name, target in zip(precisions, targets, strict=False)}
+
+
+def _settings(name, **arguments):
+    return {
+        f"TIAToolbox with batches of {batch} and {workers} workers": peer(
+            name, path=SLIDE, out=None, batch=batch, workers=workers, **arguments
+        )
+        for batch, workers in {"segment": [(2, 0), (8, 1)], "classify": [(8, 0), (32, 1)]}[name]
+    }
+
+
+def _alike(mine, theirs):
+    """Alike to within a fiftieth of how much the answers vary, and 8-bit rounding."""
+    return np.abs(mine - theirs).mean() < 0.02 * theirs.std() + 0.002 < 0.3 * theirs.std()
+
+
+def segment():
+    """The paper's U-Net at 2 µm/px."""
+    network, rng = PAPER.build(3, seed=1), np.random.default_rng(0)
+    network.set_weights(
+        [rng.normal(0, (2 / one[..., 0].size) ** 0.5, one.shape) * (one.ndim > 1) for one in network.get_weights()]
+    )
+    np.savez(weights := FOLDER / "unet.npz", *network.get_weights())
+    card = Card(classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=PAPER.reach, multiple=16)
+    mine = _predicting(Model(network, card), lambda out: tifffile.imread(out / "256.probability.ome.tif") / 255, (4, 8))
+    inner = np.s_[96:2400, 96:2400]  # past the slide's edge, they pad with another colour
+    race(
+        "Segmenting a slide",
+        mine,
+        _settings("segment", weights=weights, mpp=8 * MPP),
+        lambda a, b: _alike(a[inner], b[inner]),
+    )
+
+
+def classify():
+    """ResNet18 at 1 µm/px."""
+    network, patches = (
+        resnet18(3, seed=1),
+        np.float32([one for *_, one in Slide(SLIDE).patches(size=256, stride=1024, downsample=4)]),
+    )
+    for _ in range(30):  # gives the normalisation layers this slide's statistics
+        network(patches[:8], training=True)
+    head = network.get_layer("fc")
+    head.set_weights([100 * head.get_weights()[0], np.zeros(3)])
+    head.bias.assign(-np.log(network.predict_on_batch(patches) + 1e-30).mean(axis=0))
+    named = {
+        f"{layer.name}.{part}": array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+        for layer in network.layers
+        for part, array in zip(_PARTS.get(type(layer).__name__, ()), layer.get_weights(), strict=False)
+    }
+    np.savez(weights := FOLDER / "resnet.npz", **named)
+    card = Card(classes=STUDY_CLASSES, scale=Scale(mpp=4 * MPP, downsample=4), size=256, answers="patches")
+    mine = _predicting(
+        Model(network, card), lambda out: pd.read_csv(out / "256.cells.csv").filter(regex="^p_").to_numpy(), (1.5, 2)
+    )
+    race("Classifying a slide's 400 cells", mine, _settings("classify", weights=weights, mpp=4 * MPP), _alike)
+
+
+def _training(title, plan, size, batch, steps, targets):
+    """Time the second epoch, so that neither side pays for tracing. Plain Keras has its patches in memory."""
+    cohort = Cohort.load(FOLDER / "mask.yaml")
+    rows = index_patches(cohort, size=size, stride=size, downsample=1).sample(batch * steps, random_state=0)
+    examples, none = (windows(cohort, part, size, cohort.scale(1)) for part in (rows, rows[:0]))
+    pixels, classes = next(ordered_batches(examples, examples.count))
+
+    def plain(_):
+        network, starts = plan.build(3, 1), []
+        network.compile(keras.optimizers.Adam(1e-4), "sparse_categorical_crossentropy")
+        clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: starts.append(time.perf_counter()))
+        history = network.fit(pixels, classes, batch, epochs=2, verbose=0, callbacks=[clock])
+        return starts[1] - starts[0], history.history["loss"][0]
+
+    def mine(policy):
+        def run(scratch):
+            recipe = Recipe(steps=2 * steps, batch_size=batch, learning_rate=1e-4)
+            history = ours(lambda _: train(plan.build(3, 1, policy), examples, none, recipe, seed=1, watch=_forget))(
+                scratch
+            )[1]
+            waits.append(history["waiting"][1] / history["seconds"][1])
+            return history["seconds"][1], history["loss"][0]
+
+        return run
+
+    waits, policies = [], ["float32", *["mixed_bfloat16"] * has_bfloat16()]
+    entrants = {
+        f"wsilab in {policy}": (mine(policy), target) for policy, target in zip(policies, targets, strict=False)
+    }
+    race(title, entrants, {"Keras fit": plain}, lambda a, b: 0.5 < a / b < 2)  # the two shuffle differently
+    print(f"  waiting for data: at most {max(waits):.1%} of the time")
+
+
+def _forget(_):
+    """Empty the cache of tiles, which a real cohort would not fit in."""
+    _cache.clear()
+
+
+def training():
+    """The paper's U-Net, and the compact one that `standard` uses."""
+    _training("Training the paper's U-Net: 2 batches of 5 x 384 px", PAPER, 384, 5, 2, (1, 2))
+    _training(
+        "Training the compact U-Net: 20 batches of 32 x 128 px",
+        UNet(widths=(24, 48, 72, 96), compact=True),
+        128,
+        32,
+        20,
+        (1, 1),
+    )
+
+
+class _TimeIsUpError(Exception):
+    pass
+
+
+def _dice_by_time(plan, settings, enough):
+    """Train, noting the seconds of training and the Dice of all validation patches after each epoch, until `enough`."""
+    arm, found = replace(plan.arm("balanced"), steps=settings.epochs * (3600 // settings.batch_size)), []
+    drawn, held_out = plan.hold_out(plan.draw(arm, 1))
+    whole = plan.index.query("split == 'validation' and x % 64 == 0 and y % 64 == 0")
+    examples, validation, scored = (windows(plan.cohort, rows, 64, plan.scale) for rows in (drawn, held_out, whole))
+    network = network_for(settings, 1)
+
+    def watch(history):
+        hits = sizes = 0
+        for pixels, truth in ordered_batches(scored, 32):
+            called = (network.predict_on_batch(pixels).argmax(axis=-1) == CANCER) & (truth != UNKNOWN)
+            hits, sizes = hits + (called & (truth == CANCER)).sum(), sizes + called.sum() + (truth == CANCER).sum()
+        found.append((history["seconds"].sum(), 2 * hits / sizes))
+        if enough(*found[-1]):
+            raise _TimeIsUpError
+
+    try:
+        ours(lambda _: train(network, examples, validation, recipe_for(settings, arm), seed=1, watch=watch))(FOLDER)
+    except _TimeIsUpError:
+        pass
+    print(f"  {settings.preset}:", ", ".join(f"{dice:.3f} at {seconds:.0f} s" for seconds, dice in found), flush=True)
+    return found
+
+
+def learning():
+    """How soon `standard` reaches the best validation Dice that the paper's recipe has in 15 minutes."""
+    print("\nLearning on the lymph nodes: validation Dice")
+    if not (nodes := real_data("nodes")):
+        return print("  Left out: WSILAB_TEST_DATA holds no nodes/.")
+    shared = {"size": 64, "downsample": 1, "total": 3600, "mixed": "cancer", "validation": "patients"}
+    paper, standard = (study_settings({"preset": name, **shared}).settled() for name in ("paper", "standard"))
+    plan = plan_study(Cohort.load(nodes), standard, ["balanced"], FOLDER / "no study")
+    slow = _dice_by_time(plan, paper, lambda seconds, _: seconds >= 900)
+    goal = max(dice for _, dice in slow)
+    seconds, dice = _dice_by_time(plan, standard, lambda _, dice: dice >= goal)[-1]
+    outcome = f"{min(900, slow[-1][0]) / seconds:.1f}x" if dice >= goal else "never reached"
+    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal and seconds <= 90 else 'MISSED'}")
+
+
+_BARE = """
+import keras, numpy as np
+from wsilab.models.unet import UNet
+network = UNet(widths=(4, 8, 12, 16), compact=True).build(3, 1)
+network.compile("adam", "sparse_categorical_crossentropy")
+network.train_on_batch(np.zeros((4, 32, 32, 3), "float32"), np.zeros((4, 32, 32), "uint8"))
+network.predict_on_batch(np.zeros((1, 368, 400, 3), "float32"));
+"""
+
+
+def fixed_cost():
+    """A run of one step on a tiny cohort, beside a notebook that only imports Keras, takes a step and predicts."""
+    cohort, kernel = (
+        small_cohort(FOLDER / "tiny"),
+        {"name": "python3", "display_name": "Python 3", "language": "python"},
+    )
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(_BARE)], metadata={"kernelspec": kernel}),
+        FOLDER / "bare.ipynb",
+    )
+
+    def run(out: Path):
+        parameters = {**TINY, "total": 4, "epochs": 1, "cohort": str(cohort), "out": str(out / "study")}
+        run_notebook(lab_notebook("study"), out / "study.ipynb", parameters, Link(print))
+
+    bare = ours(lambda out: run_notebook(FOLDER / "bare.ipynb", out / "bare.ipynb", {}, Link(print)))
+    race("A run's fixed cost", {"wsilab": (ours(run), 1 / 1.3)}, {"a bare notebook": bare}, lambda *_: True)
