@@ -17,7 +17,7 @@ demo: setup
 # One worker: TensorFlow does not survive nbdev's forks.
 test: setup
 	$(BIN)/nbdev_test --n_workers 1 --do_print
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # JAX is for one of these tests. It is no part of the setup, since TensorFlow imports it wherever it finds it.
 test-slow: setup
@@ -41,3 +41,4 @@ lint: setup
 
 export: setup
 	$(BIN)/nbdev_export
+	$(BIN)/python docs/write_reference.py

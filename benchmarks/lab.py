@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,14 +13,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import tifffile
+from huge import write_huge
 
 import wsilab
 from wsilab.slides.cohort import Scale
 from wsilab.widgets.explorer import Explorer
 from wsilab.widgets.subjects import Subject
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from huge import write_huge
 
 SIDE = 100_000
 
@@ -96,7 +93,9 @@ def time_threshold(folder: Path) -> None:
     assert not explorer.error.value, explorer.error.value
 
 
-if __name__ == "__main__":
+def widgets() -> None:
+    """The viewer and the threshold."""
+    print("\nWidgets")
     with TemporaryDirectory() as scratch:
         os.environ["WSILAB_CACHE"] = str(Path(scratch, "cache"))
         write_huge(Path(scratch), SIDE, (1, 4, 16, 64))

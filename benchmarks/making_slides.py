@@ -1,19 +1,16 @@
 """Large slides for the benchmarks, from real texture where it is at hand, with a mask and outlines."""
 
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
 import shapely
 import tifffile
+from outline_files import annotation, asap
 from PIL import Image
 
 from wsilab.slides.outlines import Areas
 from wsilab.slides.painting import paint
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from outline_files import annotation, asap
 
 SIDE, MPP, FACTORS = 20_480, 0.25, (1, 4, 8, 32)
 _CLASSES = "classes: {other: 0, cancer: [1, tumor], normal: [2, node]}\nunlabelled: other"

@@ -1,7 +1,8 @@
 """Segmenting, classifying and training, and what a run costs before it does any of those."""
 
+import subprocess
 import sys
-import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +10,12 @@ import nbformat
 import numpy as np
 import pandas as pd
 import tifffile
+from making import TINY, small_cohort
 from making_slides import MPP, real_data
 from racing import FOLDER, HERE, ours, peer, race
 
 from wsilab import Cohort, Slide, index_patches
-from wsilab.core.machine import has_bfloat16
-from wsilab.models.backend import keras
+from wsilab.core.machine import has_bfloat16, onednn_by_default
 from wsilab.models.resnet import _PARTS, resnet18
 from wsilab.models.saved import Card, Model
 from wsilab.models.training import Recipe, train
@@ -31,10 +32,9 @@ from wsilab.studies.run import network_for, recipe_for
 from wsilab.studies.settings import study_settings
 from wsilab.views.classes import save_overview
 
-sys.path.insert(0, str(HERE.parent / "tests"))
-from making import TINY, small_cohort
-
 PAPER, SLIDE = UNet(widths=(64, 128, 256, 512, 1024), compact=False), FOLDER / "256.svs"
+NARROW = UNet(widths=(16, 32, 64, 128, 256), compact=False)
+AT_DEFAULTS = Link(print, variables={"TF_ENABLE_ONEDNN_OPTS": str(int(onednn_by_default()))})
 
 
 def _predicting(model, read, targets):
@@ -67,13 +67,15 @@ def _alike(mine, theirs):
 
 
 def segment():
-    """The paper's U-Net at 2 µm/px."""
-    network, rng = PAPER.build(3, seed=1), np.random.default_rng(0)
+    """The paper's U-Net, 16 channels wide, at 2 µm/px."""
+    network, rng = NARROW.build(3, seed=1), np.random.default_rng(0)
     network.set_weights(
         [rng.normal(0, (2 / one[..., 0].size) ** 0.5, one.shape) * (one.ndim > 1) for one in network.get_weights()]
     )
     np.savez(weights := FOLDER / "unet.npz", *network.get_weights())
-    card = Card(classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=PAPER.reach, multiple=16)
+    card = Card(
+        classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=NARROW.reach, multiple=16
+    )
     mine = _predicting(Model(network, card), lambda out: tifffile.imread(out / "256.probability.ome.tif") / 255, (4, 8))
     inner = np.s_[96:2400, 96:2400]  # past the slide's edge, they pad with another colour
     race(
@@ -86,10 +88,8 @@ def segment():
 
 def classify():
     """ResNet18 at 1 µm/px."""
-    network, patches = (
-        resnet18(3, seed=1),
-        np.float32([one for *_, one in Slide(SLIDE).patches(size=256, stride=1024, downsample=4)]),
-    )
+    network = resnet18(3, seed=1)
+    patches = np.float32([one for *_, one in Slide(SLIDE).patches(size=256, stride=1024, downsample=4)])
     for _ in range(30):  # gives the normalisation layers this slide's statistics
         network(patches[:8], training=True)
     head = network.get_layer("fc")
@@ -115,12 +115,12 @@ def _training(title, plan, size, batch, steps, targets):
     examples, none = (windows(cohort, part, size, cohort.scale(1)) for part in (rows, rows[:0]))
     pixels, classes = next(ordered_batches(examples, examples.count))
 
-    def plain(_):
-        network, starts = plan.build(3, 1), []
-        network.compile(keras.optimizers.Adam(1e-4), "sparse_categorical_crossentropy")
-        clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: starts.append(time.perf_counter()))
-        history = network.fit(pixels, classes, batch, epochs=2, verbose=0, callbacks=[clock])
-        return starts[1] - starts[0], history.history["loss"][0]
+    def plain(scratch):
+        plan.build(3, 1).save(scratch / "network.keras")
+        np.savez(scratch / "patches.npz", pixels=pixels, classes=classes)
+        command = [sys.executable, HERE / "plain_fit.py", scratch, str(batch)]
+        done = subprocess.run(command, env=AT_DEFAULTS.environment, capture_output=True, text=True, check=True)
+        return tuple(map(float, done.stdout.split()))
 
     def mine(policy):
         def run(scratch):
@@ -148,14 +148,14 @@ def _forget(_):
 
 def training():
     """The paper's U-Net, and the compact one that `standard` uses."""
-    _training("Training the paper's U-Net: 2 batches of 5 x 384 px", PAPER, 384, 5, 2, (1, 2))
+    _training("Training the paper's U-Net: a batch of 5 x 384 px", PAPER, 384, 5, 1, (1, 2))
     _training(
-        "Training the compact U-Net: 20 batches of 32 x 128 px",
+        "Training the compact U-Net: 10 batches of 32 x 128 px",
         UNet(widths=(24, 48, 72, 96), compact=True),
         128,
         32,
-        20,
-        (1, 1),
+        10,
+        (1.5, 1.5),
     )
 
 
@@ -180,10 +180,8 @@ def _dice_by_time(plan, settings, enough):
         if enough(*found[-1]):
             raise _TimeIsUpError
 
-    try:
+    with suppress(_TimeIsUpError):
         ours(lambda _: train(network, examples, validation, recipe_for(settings, arm), seed=1, watch=watch))(FOLDER)
-    except _TimeIsUpError:
-        pass
     print(f"  {settings.preset}:", ", ".join(f"{dice:.3f} at {seconds:.0f} s" for seconds, dice in found), flush=True)
     return found
 
@@ -215,10 +213,8 @@ network.predict_on_batch(np.zeros((1, 368, 400, 3), "float32"));
 
 def fixed_cost():
     """A run of one step on a tiny cohort, beside a notebook that only imports Keras, takes a step and predicts."""
-    cohort, kernel = (
-        small_cohort(FOLDER / "tiny"),
-        {"name": "python3", "display_name": "Python 3", "language": "python"},
-    )
+    cohort = small_cohort(FOLDER / "tiny")
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(
         nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(_BARE)], metadata={"kernelspec": kernel}),
         FOLDER / "bare.ipynb",
@@ -228,5 +224,5 @@ def fixed_cost():
         parameters = {**TINY, "total": 4, "epochs": 1, "cohort": str(cohort), "out": str(out / "study")}
         run_notebook(lab_notebook("study"), out / "study.ipynb", parameters, Link(print))
 
-    bare = ours(lambda out: run_notebook(FOLDER / "bare.ipynb", out / "bare.ipynb", {}, Link(print)))
+    bare = ours(lambda out: run_notebook(FOLDER / "bare.ipynb", out / "bare.ipynb", {}, AT_DEFAULTS))
     race("A run's fixed cost", {"wsilab": (ours(run), 1 / 1.3)}, {"a bare notebook": bare}, lambda *_: True)

@@ -2,22 +2,25 @@
 
 import sys
 from importlib import import_module
+from pathlib import Path
 
-from making_slides import make_slides, real_data
-from racing import FOLDER
-
-from wsilab.core.machine import has_bfloat16, processor, threads
+from wsilab.core.machine import has_bfloat16, prefer_onednn, processor, threads
 
 HOMES = {
     **dict.fromkeys(["overlapping", "misaligned", "shuffled", "index", "extract"], "reading"),
     **dict.fromkeys(["segment", "classify", "training", "fixed_cost", "learning"], "networks"),
-    "commands": "wide",
+    **dict.fromkeys(["formats", "many_slides", "huge_slide", "many_runs"], "wide"),
     "widgets": "lab",
 }
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(HOMES):
         sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(HOMES)}.")
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for their ways of making slides
+    from making_slides import make_slides, real_data
+    from racing import FOLDER
+
+    prefer_onednn()  # as the commands do
     texture = "real" if real_data("breast") else "generated"
     print(f"{processor()}, {threads()} threads, {'with' if has_bfloat16() else 'no'} bfloat16; {texture} texture")
     make_slides(FOLDER)

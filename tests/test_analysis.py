@@ -37,7 +37,7 @@ def test_a_shift_is_told_from_a_gain(natural, verdict, words, validation):
 
 
 def test_thresholds_and_the_best_mix_are_chosen_without_the_test_patients():
-    arms = {name: (2.0, 0.5) for name in ("balanced", "natural", "1:2:1", "1:1:2")}
+    arms = dict.fromkeys(("balanced", "natural", "1:2:1", "1:1:2"), (2.0, 0.5))
     analysis = simulated(arms | {"3:1:1": (2.6, 0.5)})
     tables = analysis.results.tables
     for run, table in tables.items():  # on the test patients, natural finds nothing and 3:1:1 is upside down

@@ -132,7 +132,7 @@ def test_exploring_in_jupyterlab(address, tmp_path):
         # Move a slider, and click a false positive.
         designer.get_by_role("button", name="7:1:1").click()
         expect(designer).to_contain_text("7:1:1 can fill")
-        expect(explorer).to_contain_text("Worst false positives of 7")
+        expect(explorer).to_contain_text("Worst false positives of 21")
         explorer.locator(".wsilab-over:visible").first.click()
         expect(explorer).to_contain_text("x 88, y 72 · labels: normal · errors: false positive")
         expect(explorer.locator("option:checked", has_text=ODD)).to_have_count(1)

@@ -8,7 +8,8 @@ from making import noise, write_tiff
 from scipy import ndimage
 
 from wsilab import Slide, WsilabError
-from wsilab.models.backend import in_float32, keras
+from wsilab.models.backend import keras
+from wsilab.models.converting import in_float32
 from wsilab.models.decoding import decode
 from wsilab.models.resnet import fill, read_weights, resnet18
 from wsilab.models.saved import Card, Model

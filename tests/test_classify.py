@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import shutil
 
 import nbformat
 import numpy as np

@@ -328,3 +328,9 @@ def test_a_jpeg_cut_short_is_named_as_such(tmp_path):
     done = wsilab("check", path)
     assert "b.jpg is damaged or cut short" in done.err
     assert "µm/px" not in done.err
+
+
+def test_slides_of_one_tcga_patient_cannot_lie_in_two_splits(tmp_path):
+    masks = {f"TCGA-EJ-5519-01Z-00-DX{number}": np.ones((32, 32), np.uint8) for number in (1, 2)}
+    with pytest.raises(WsilabError, match="Patient 'TCGA-EJ-5519' is in test and train"):
+        Cohort.load(write_cohort(tmp_path, masks, ["train", "test"]))

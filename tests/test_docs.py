@@ -1,14 +1,22 @@
 import re
+import runpy
+import shlex
 from pathlib import Path
 
+import click
+import numpy as np
 import pytest
+from making import TINY, blobs, options, stained, write_tiff, wsilab
 
+from wsilab.cli import app
 from wsilab.slides.demo import demo_cohort
 from wsilab.slides.description import Description
 from wsilab.slides.table import Row
 from wsilab.studies.settings import ClassifierSettings, Settings, resolve_settings
 
 DOCS = Path(__file__).parents[1] / "docs"
+README = DOCS.parent / "README.md"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
 
 
 def rows_of(page):
@@ -32,9 +40,65 @@ def test_the_table_of_settings_shows_the_presets(page, kind):
             assert shown == str(value).lower() or float(shown) == value, (preset, name)
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    lines = (re.sub(r"\[.*?\]", "", line) for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("wsilab ")]
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(DOCS / "write_reference.py")["reference"]()
+    assert (DOCS / "reference.md").read_text(encoding="utf-8").split() == written.split(), "Run `make export`."
+
+
+def test_every_command_in_the_manual_parses():
+    found = [words for page in PAGES for words in commands(page)]
+    assert len(found) > 25
+    for name, *words in found:
+        app.commands[name].parse_args(click.Context(app.commands[name]), words)
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (page, anchor)
+
+
+@pytest.mark.parametrize("page", [README, DOCS / "studies.md"], ids=lambda page: page.name)
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    demo_cohort(Path("data/demo"))
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "studies.md").read_text(encoding="utf-8"), re.DOTALL)[1], names)
-    assert names["pixels"].shape == (*names["classes"].shape, 3) == (64, 128, 3)
+    Path("data").mkdir()
+    Path("data/demo").symlink_to(demo_cohort().parent)
+    [code], names = blocks(page, "python"), {}
+    exec(code, names)
+    assert names["pixels"].shape[2] == 3
+    assert set(names["index"]["category"]) == {"other", "cancer", "normal", "mixed"}
+
+
+@pytest.mark.parametrize(
+    ("page", "folder", "made"),
+    [
+        (README, "slides", "maps/new.geojson"),
+        pytest.param(DOCS / "camelyon16.md", "CAMELYON16", "study/figures/clinical.csv", marks=pytest.mark.slow),
+    ],
+    ids=["README", "CAMELYON16"],
+)
+def test_the_commands_run_as_written_but_for_a_tiny_network(page, folder, made, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in ("images", "masks"):
+        Path(folder, part).mkdir(parents=True)
+    for number, name in enumerate(["tumor_001", "tumor_002", "tumor_003", "tumor_004", "test_001", "test_002"]):
+        write_tiff(f"{folder}/images/{name}.tif", stained(mask := blobs(400, 400, number, side=130), number), mpp=2)
+        write_tiff(f"{folder}/masks/{name}_mask.tif", mask)
+    write_tiff("new.svs", stained(np.eye(200, dtype=int)), mpp=2)
+    for words in commands(page):
+        tiny = [*options(TINY), "--distribution", "natural", "--seeds", 1] * (words[0] == "study")
+        done = wsilab(*words, *tiny)
+        assert done.status == 0, done.err
+    assert ("FROC" if page != README else "FeatureCollection") in Path(made).read_text(encoding="utf-8")

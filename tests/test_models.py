@@ -184,7 +184,7 @@ def test_skipping_glass_changes_nothing_on_tissue(tmp_path):
 def test_no_scanner_metadata_reaches_an_output(data, tmp_path, name):
     path = data / "formats/slides" / name
     predict_slide(by_colour(Scale(mpp=2, downsample=4)), Slide(path), tmp_path)
-    written = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*.*"))
     private = [
         value
         for key, value in openslide.OpenSlide(path).properties.items()

@@ -278,3 +278,11 @@ def test_a_jpeg_tile_that_has_lost_part_of_its_data(tmp_path, lost):
 def test_a_palettes_transparent_entry_is_white(tmp_path):
     Image.new("P", (2, 2)).save(tmp_path / "a.png", transparency=0)
     assert Slide(tmp_path / "a.png").read(0, 0, 2, 2).min() == 255
+
+
+def test_wide_strips_are_tiled_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("WSILAB_CACHE", str(tmp_path / "cache"))
+    image = noise(8300, 40)
+    slide = Slide(write_tiff(tmp_path / "wide.tif", image, tile=None, rowsperstrip=16))
+    assert np.array_equal(slide.read(8000, 0, 300, 40), image[:, 8000:])
+    assert len(list(tmp_path.glob("cache/tiles/*"))) == 1

@@ -2,10 +2,12 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
+from making import damage_tile, write_cohort
 from outline_files import real
 from PIL import Image
 from scipy import ndimage
 
+from wsilab import Cohort, index_patches
 from wsilab.slides.tissue import TISSUE_HALO, TISSUE_MPP, TYPICAL_GLASS, find_tissue, glass_colour
 
 GLASS, DARK, PALE = (240, 240, 240), (100, 50, 140), (236, 221, 232)
@@ -114,3 +116,20 @@ def test_real_slides(name, least, most):
     with openslide.OpenSlide(real(f"formats/slides/aperio/{name}.svs")) as slide:
         pixels = np.asarray(slide.get_thumbnail([side // 8 for side in slide.dimensions]))
     assert least < tissue(pixels).mean() < most
+
+
+def test_damage_is_forgotten_when_a_good_copy_replaces_the_slide(tmp_path, monkeypatch):
+    monkeypatch.setattr("wsilab.core.files._fingerprint", lambda path, *_: path.name)  # the samples miss the damage
+    masks = {"replaced": np.ones((128, 128), np.uint8)}
+    yaml = "slides: slides.csv\nclasses: {other: 0, cancer: 2, normal: []}\nunlabelled_values: [1]\n"
+    yaml += "unlabelled: {tissue: normal, glass: other}"
+
+    def unknown():
+        return index_patches(Cohort.load(tmp_path), size=128, stride=128, downsample=1)["unknown_pixels"].sum()
+
+    write_cohort(tmp_path, masks, mpp=4, yaml=yaml)
+    damage_tile(tmp_path / "replaced.tif", 0)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert unknown() == 64 * 64
+    write_cohort(tmp_path, masks, mpp=4, yaml=yaml)
+    assert unknown() == 0

@@ -162,7 +162,7 @@ def test_the_threshold_moves_the_figures_the_gallery_and_the_errors(study):
     viewer, card = explorer.viewer, explorer.cards[False][0]
     assert text(explorer.figures.value).split()[:8] == [
         "precision",
-        "0.500",
+        f"{19 / 40:.3f}",
         "recall",
         "1.000",
         *["false", "positives", "a", "slide"],
@@ -178,7 +178,7 @@ def test_the_threshold_moves_the_figures_the_gallery_and_the_errors(study):
     assert "false positive" not in viewer.status.value
     assert not (picture(viewer, "errors") == 0).any()
     explorer.threshold.value, explorer.picker.label = 0.5, "natural, seed 1"
-    assert "0.875" in explorer.figures.value
+    assert f"{19 / 22:.3f}" in explorer.figures.value
     assert explorer.error.value == viewer.error.value == ""
 
 
@@ -201,7 +201,7 @@ def test_names_stay_text(study, tmp_path):
     ):
         assert ODD not in html
         assert ODD in unescape(html)
-    assert "0.826" in lab.load_study(study)._repr_html_()
+    assert f"{(19 / 22 + 19 / 25) / 2:.3f}" in lab.load_study(study)._repr_html_()
 
     path = write_cohort(
         tmp_path, {"a": blobs(96, 96, values=[2])}, yaml="slides: slides.csv\nclasses: {<b>x</b>: 2, =1+1: 0}"
@@ -236,7 +236,7 @@ def test_exports_read_back_as_the_prediction(tmp_path, origin, downsample):
         assert len(tiff.series[0].levels) > 1
         assert np.array_equal(tiff.asarray() > 127, predicted)
     assert lab.Slide(tmp_path / "out/a.probability.ome.tif").mpp == 0.5 * downsample
-    assert len(list((tmp_path / "out").iterdir())) == 4
+    assert len(list((tmp_path / "out").iterdir())) == 5
 
 
 def test_no_save_or_undo_loses_other_work(tmp_path):

@@ -23,6 +23,8 @@ from .core.errors import WsilabError, listed
 if TYPE_CHECKING:
     import pandas as pd
 
+    from wsilab.models.saved import Model
+
 # %% ../nbs/cli.ipynb #c03
 _PATH = click.Path(path_type=Path)
 _cohort, _model = click.argument("cohort", type=_PATH), click.argument("model", type=_PATH)
@@ -247,6 +249,15 @@ def report(folder: Path) -> None:
     _report(folder)
 
 # %% ../nbs/cli.ipynb #c07
+def _load(path: Path, precision: str) -> "Model":
+    from wsilab.core.machine import prefer_onednn
+
+    prefer_onednn()
+    from wsilab.models.saved import load_model
+
+    return load_model(path, precision)
+
+
 @app.command()
 @_model
 @click.argument("slides", type=_PATH, nargs=-1, required=True, metavar="SLIDE...")
@@ -298,10 +309,9 @@ def predict(
     if not tidying["kind"] and options.smoothing != Smoothing(min_region=tidying["min_region"]):
         raise WsilabError("--radius and --threshold need --smooth average or --smooth gaussian.")
 
-    from wsilab.models.saved import load_model
     from wsilab.views.classes import save_overview
 
-    loaded = load_model(model, "float32" if scheduler else precision)
+    loaded = _load(model, "float32" if scheduler else precision)
     predictions.check_fit(loaded, opened, options)
     print(loaded)
     try:
@@ -339,11 +349,10 @@ def _options_again(context: click.Context, but: set[str]) -> list[str]:
 @_precision
 def evaluate(model: Path, source: Path, out: Path, precision: str) -> None:
     """Score a model on the test split, or on everything if there is none."""
-    from wsilab.models.saved import load_model
     from wsilab.slides.cohort import Cohort
     from wsilab.studies import classified, evaluation
 
-    loaded = load_model(model, precision)
+    loaded = _load(model, precision)
     if loaded.card.answers == "patches":
         classified.evaluate_classifier(loaded, source, out)
     else:

@@ -45,27 +45,40 @@ def _foldable(network: Network) -> dict[str, Any]:
     return {plain[id(norm.input)]: norm for norm in alone if id(norm.input) in plain}
 
 
+class _Frozen(keras.layers.Layer):  # type: ignore[misc]
+    """A trained convolution whose weights are constants, with the normalisation after it taken in."""
+
+    def __init__(self, conv: Any, norm: Any, dtype: str) -> None:
+        super().__init__(dtype=dtype, name=conv.name)
+        kernel, bias = (*conv.get_weights(), np.zeros(conv.filters, np.float32))[:2]
+        if norm:
+            gamma, beta, mean, variance = norm.get_weights()
+            scale = gamma / np.sqrt(variance + norm.epsilon)
+            kernel, bias = kernel * scale, beta - mean * scale
+        self.kernel, self.bias, self.activation = kernel, bias, conv.activation
+        self.options = {"strides": conv.strides, "padding": conv.padding, "dilation_rate": conv.dilation_rate}
+        self.compute_output_shape = conv.compute_output_shape
+
+    def call(self, inputs: Any) -> Any:
+        kernel, bias = (keras.ops.convert_to_tensor(one.astype(self.compute_dtype)) for one in (self.kernel, self.bias))
+        return self.activation(keras.ops.conv(inputs, kernel, **self.options) + bias)
+
+
 def for_prediction(network: Network, precision: str = "float32") -> Network:
     """Return a network that gives `network`'s answers sooner, to within the rounding of `precision`."""
-    norms = _foldable(network)
-    weighted = [number for number, layer in enumerate(network.layers) if layer.weights]
-    if not weighted or (not norms and precision == "float32"):
-        return network
-    inner = {layer.name for layer in network.layers[weighted[0] : weighted[-1]]}
+    norms, weighted = _foldable(network), [number for number, layer in enumerate(network.layers) if layer.weights]
+    inner = {layer.name for layer in network.layers[weighted[0] : weighted[-1]]} if weighted else set()
 
     def clone(layer: Any) -> Any:
         dtype = precision if layer.name in inner else "float32"
         if layer in norms.values():
             return keras.layers.Identity(dtype=dtype)
-        return _like(layer, dtype=dtype, **({"use_bias": True} if layer.name in norms else {}))
+        if type(layer) is keras.layers.Conv2D:
+            return _Frozen(layer, norms.get(layer.name), dtype)
+        return _like(layer, dtype=dtype)
 
     quick = _cloned(network, clone)
     for layer in quick.layers:
         if layer.weights:
-            weights = network.get_layer(layer.name).get_weights()
-            if norm := norms.get(layer.name):
-                gamma, beta, mean, variance = norm.get_weights()
-                scale = gamma / np.sqrt(variance + norm.epsilon)
-                weights = [weights[0] * scale, beta - mean * scale]
-            layer.set_weights(weights)
+            layer.set_weights(network.get_layer(layer.name).get_weights())
     return quick

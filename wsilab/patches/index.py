@@ -20,7 +20,6 @@ from .counting import Grid, Integers, count_patches
 from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, ClassMap
-from ..slides.tissue_map import TISSUE_RULE
 
 # %% ../../nbs/patches/index.ipynb #c05
 CATEGORIES = (*STUDY_CLASSES, "mixed")
@@ -38,9 +37,8 @@ def cached_arrays(
     kind: str, labelled: LabelledSlide, settings: object, compute: Callable[[], Sequence[Integers]]
 ) -> Sequence[Integers]:
     """Return `compute()`, which depends on nothing but a slide, its labels and `settings`, from the cache if it can."""
-    cached = cache_path(
-        kind, f"{digest(_COUNTING, TISSUE_RULE, labelled.fingerprints(), labelled.slide.mpp, settings)}.npz"
-    )
+    tissue = labelled.tissue_map and labelled.tissue_map.path.name
+    cached = cache_path(kind, f"{digest(_COUNTING, tissue, labelled.fingerprints(), labelled.slide.mpp, settings)}.npz")
     if cached.exists():
         with np.load(cached) as saved:
             return list(saved.values())

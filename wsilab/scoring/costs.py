@@ -31,7 +31,7 @@ class Costs(Record):
     mistakes: Sequence[tuple[str, str, float]] = ()  # true class, called class, cost
 
     def matrix(self, classes: Sequence[str]) -> NDArray[np.float64]:
-        """Return the costs with true classes in rows. A mistake that is both a miss and a false alarm costs the more."""
+        """Return the costs with true classes in rows. What is both a miss and a false alarm costs the higher."""
         numbers = {name.casefold(): number for number, name in enumerate(classes)}
         for *names, cost in (*self.misses, *self.false_alarms, *self.mistakes):
             if strange := [str(name) for name in names if str(name).casefold() not in numbers]:

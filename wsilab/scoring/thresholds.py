@@ -22,10 +22,8 @@ class Ranking:
 
     def at(self, threshold: float) -> dict[str, float]:
         """Return precision, recall, the false positives and misses, and false positives a slide."""
-        misses, false = (
-            int(self._true.searchsorted(threshold)),
-            len(self._false) - int(self._false.searchsorted(threshold)),
-        )
+        misses = int(self._true.searchsorted(threshold))
+        false = len(self._false) - int(self._false.searchsorted(threshold))
         hits = len(self._true) - misses
         return {
             "precision": ratio(hits, hits + false),

@@ -70,11 +70,11 @@ def negatives(references: Iterable[Path]) -> set[str]:
 
 
 def known_cells(name: str, free: Collection[str]) -> dict[str, str]:
-    """Return a slide's patient, split and completeness, and its `labels` where it needs no file."""
+    """Return a slide's split and completeness, and its `labels` where it needs no file."""
     lower = name.lower()
     none = {"labels": "none"} if lower.startswith("normal") or lower in free else {}
     if patient := re.match(r"patient_(\d+)", lower):
-        return {"patient": patient[0], "split": "train" if int(patient[1]) < 100 else "test", "complete": "true"} | none
-    cells = {"patient": name, "split": "test" if lower.startswith("test") else "train"}
+        return {"split": "train" if int(patient[1]) < 100 else "test", "complete": "true"} | none
+    cells = {"split": "test" if lower.startswith("test") else "train"}
     cells["complete"] = "false" if lower in _PARTLY_ANNOTATED else "true"
     return cells | none

@@ -27,7 +27,7 @@ from .description import read_description
 from .labelled import LabelledSlide
 from .legend import STUDY_CLASSES, UNKNOWN, glass_class
 from .slide import Slide, slide_fingerprint, slide_name
-from .table import Row, read_table
+from .table import Row, patient_named, read_table
 
 # %% ../../nbs/slides/cohort.ipynb #c05
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,7 @@ def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str],
     return LabelledSlide(
         path=path,
         labels_path=labels,
-        patient=row.patient or slide_name(path),
+        patient=row.patient or patient_named(slide_name(path)),
         split=row.split or "",
         mpp=row.mpp,
         complete=row.complete,

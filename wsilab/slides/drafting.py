@@ -24,6 +24,7 @@ from .legend import STUDY_CLASSES, label_key
 from .masks import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
 from .pairing import Found, find_files, pair_files
+from .table import patient_named
 
 # %% ../../nbs/slides/drafting.ipynb #c04
 _MOST_LISTED = 100
@@ -125,7 +126,12 @@ def draft_cohort(folder: Path, out: Path | None = None) -> tuple[Path, list[str]
     free = camelyon.negatives(path for path in find_files(folder) if layout and path.name.lower() == "reference.csv")
     rows = []
     for one in found:
-        cells = {"slide": relative(one.slide, out), "labels": "", "patient": one.name, "split": one.split}
+        cells = {
+            "slide": relative(one.slide, out),
+            "labels": "",
+            "patient": patient_named(one.name),
+            "split": one.split,
+        }
         cells |= camelyon.known_cells(one.name, free) if layout and camelyon.data_set(one) else {}
         rows.append(cells | ({"labels": relative(one.labels, out)} if one.labels else {}))
     table = pd.DataFrame(rows)

@@ -123,9 +123,14 @@ class LabelledSlide:
     @cached_property
     def at_scale(self) -> Callable[[float], Raster]:
         """A function from a downsample to the class numbers of the whole slide."""
-        (glass, tissue), layers = self.rest, [layer for layer in (self.corrections, self.labels) if layer]
-        tissue_map = TissueMap(self.slide) if glass != tissue and UNLABELLED in self._numbers else None
-        return lru_cache(maxsize=16)(partial(_raster, self.slide, layers, tissue_map, self.rest))
+        layers = [layer for layer in (self.corrections, self.labels) if layer]
+        return lru_cache(maxsize=16)(partial(_raster, self.slide, layers, self.tissue_map, self.rest))
+
+    @cached_property
+    def tissue_map(self) -> TissueMap | None:
+        """Where there is tissue, if any class depends on that."""
+        glass, tissue = self.rest
+        return TissueMap(self.slide) if glass != tissue and UNLABELLED in self._numbers else None
 
     @cached_property
     def _numbers(self) -> set[int]:

@@ -21,10 +21,8 @@ from .vendors import dicom_series
 _OUTLINE_SUFFIXES = (".xml", ".geojson", ".json")
 _RESULTS = {"study.json", "evaluation.json", "classifier.json", "classified.json"}
 _WORDS = r"(masks?|labels?|annotations?|outlines?|segmentations?|seg|gt|ground[ _-]?truth)"
-_ENDING, _FOLDER = (
-    re.compile(rf"[ ._-]{_WORDS}$", re.IGNORECASE),
-    re.compile(rf"(?!.*(slide|image))(.*[ ._-])?{_WORDS}", re.IGNORECASE),
-)
+_ENDING = re.compile(rf"[ ._-]{_WORDS}$", re.IGNORECASE)
+_FOLDER = re.compile(rf"(?!.*(slide|image))(.*[ ._-])?{_WORDS}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
-from ..core.threads import share
+from ..core.threads import in_worker, share
 
 # %% ../../nbs/slides/raster.ipynb #c05
 Pixels = NDArray[Any]
@@ -44,12 +45,24 @@ class _TileCache:
         self.tiles: OrderedDict[object, Pixels] = OrderedDict()
         self.bytes = 0
         self.lock = threading.Lock()
+        self.making: dict[object, threading.Lock] = {}
 
     def get(self, key: object) -> Pixels | None:
         with self.lock:
             if (tile := self.tiles.get(key)) is not None:
                 self.tiles.move_to_end(key)
             return tile
+
+    def made(self, key: object, make: Callable[[], Pixels]) -> Pixels:
+        """Return a tile that was missing. Of workers that want it at once, one makes it and the others wait."""
+        # Any other thread may wait for the workers while it makes a tile, so they must not wait for it.
+        with self.making.setdefault(key, threading.Lock()) if in_worker() else nullcontext():
+            try:
+                if (tile := self.get(key)) is None:
+                    self.put(key, tile := make())
+                return tile
+            finally:
+                self.making.pop(key, None)
 
     def put(self, key: object, tile: Pixels) -> None:
         with self.lock:
@@ -168,7 +181,5 @@ class Raster:
         return Raster(size=self.size, tile=self.tile, fill=np.array(fill, self.fill.dtype), make=make)
 
     def _tile(self, along: int, down: int) -> Pixels:
-        if (tile := _cache.get((self._key, along, down))) is None:
-            tile = self.make(along, down)
-            _cache.put((self._key, along, down), tile)
-        return tile
+        tile = _cache.get(key := (self._key, along, down))
+        return _cache.made(key, lambda: self.make(along, down)) if tile is None else tile

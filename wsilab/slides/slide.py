@@ -72,6 +72,7 @@ class Slide:
     """A whole-slide image. `mpp` (µm/px at level 0) overrides what the file states."""
 
     def __init__(self, path: str | os.PathLike[str], mpp: float | None = None) -> None:
+        """Open a file. `size` is then its level-0 width and height, and `mpp` its µm/px or None."""
         if mpp is not None and not 0 < mpp < math.inf:
             raise WsilabError(f"{path}: mpp must be a positive number of µm/px, not {mpp}.")
         self.path = Path(path).absolute()
@@ -123,9 +124,7 @@ class Slide:
             raise WsilabError(f"size and stride must be at least 1, not {size} and {stride}.")
         columns, rows = (range(0, length - size + 1, stride) for length in self.size_at(downsample))
         raster, most = self._raster(downsample), 4096 // stride if stride <= 2 * size else 1
-        run = max(
-            1, min(most, math.ceil(len(columns) / CORES))
-        )  # so that the cores work side by side, on different tiles
+        run = max(1, min(most, math.ceil(len(columns) / CORES)))  # the cores work side by side, on different tiles
 
         def read(job: tuple[int, int]) -> tuple[int, range, Pixels]:
             row, starts = job[0], columns[job[1] : job[1] + run]

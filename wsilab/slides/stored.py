@@ -26,7 +26,7 @@ from .raster import DamagedTileError, Pixels, Raster
 # %% ../../nbs/slides/stored.ipynb #c04
 MAX_SIDE = 1_000_000
 MAX_PIECE = 2**30  # pixels that can only be decoded in one go: a PNG, a JPEG, or one tile or strip
-_RETILE_PIECE = 2**22
+_RETILE_PIECE, _RETILE_WIDTH = 2**22, 8192
 _LOSSY = re.compile("JPEG|JP2|WEBP")
 _MICRONS = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
@@ -208,7 +208,7 @@ def _open_picture(path: Path, opener: Callable[[Path], Image.Image], blank: int)
 
 def _retiled(path: Path, level: Level, blank: int) -> Level:
     source = level.raster
-    if source.tile[0] * source.tile[1] <= _RETILE_PIECE:
+    if source.tile[0] * source.tile[1] <= _RETILE_PIECE and source.tile[0] <= _RETILE_WIDTH:
         return level
     copy = cache_path("tiles", f"{fingerprint(path)}-{source.size[0]}.tif")
     if not copy.exists():

@@ -6,6 +6,7 @@
 __all__ = ['GLASS', 'TISSUE', 'TISSUE_RULE', 'TissueMap']
 
 # %% ../../nbs/slides/tissue_map.ipynb #c02
+import io
 import math
 from itertools import product
 from pathlib import Path
@@ -33,27 +34,34 @@ class TissueMap:
     def __init__(self, slide: Slide) -> None:
         wanted = TISSUE_MPP / slide.mpp if slide.mpp else max(slide.size) / _LONGEST
         self.downsample = 2 ** max(0, round(math.log2(wanted)))
-        cached = cache_path("tissue", f"{digest(TISSUE_RULE, slide_fingerprint(slide.path), slide.mpp)}.tif")
-        if not cached.exists():
-            self._write(slide, cached)
-        self._raster = open_tiff(cached, blank=GLASS).levels[0].raster
+        key, stat = digest(TISSUE_RULE, slide_fingerprint(slide.path), slide.mpp), slide.path.stat()
+        # A good copy of a damaged slide may have the same sampled fingerprint, so damage is kept only for this file.
+        whole, damaged = (cache_path("tissue", f"{key}{part}.tif") for part in ("", f"-{stat.st_ctime_ns}"))
+        if not whole.exists() and not damaged.exists():
+            self._write(slide, whole, damaged)
+        self.path = whole if whole.exists() else damaged
+        self._raster = open_tiff(self.path, blank=GLASS).levels[0].raster
 
-    def _write(self, slide: Slide, path: Path) -> None:
+    def _write(self, slide: Slide, whole: Path, if_damaged: Path) -> None:
         (width, height), step = slide.size_at(self.downsample), self.downsample
         glass, mpp = glass_colour(slide.overview()[0]), slide.mpp * step if slide.mpp else TISSUE_MPP
+        damage = list[np.bool_]()
 
         def tile(corner: tuple[int, int]) -> ClassMap:
             top, left = (max(0, place - TISSUE_HALO) for place in corner)
             bottom, right = min(height, corner[0] + _TILE + TISSUE_HALO), min(width, corner[1] + _TILE + TISSUE_HALO)
             pixels, damaged = slide.salvage(left * step, top * step, right - left, bottom - top, step)
+            damage.append(damaged.any())
             found = np.where(damaged, np.uint8(UNKNOWN), find_tissue(pixels, glass, mpp))
             return found[corner[0] - top :, corner[1] - left :][:_TILE, :_TILE]
 
         tiles = ahead(tile, product(range(0, height, _TILE), range(0, width, _TILE)))
-        with writing(path) as partial:
-            tifffile.imwrite(
-                partial, tiles, shape=(height, width), dtype="u1", tile=(_TILE, _TILE), compression="zstd", maxworkers=1
-            )
+        packed = io.BytesIO()
+        tifffile.imwrite(
+            packed, tiles, shape=(height, width), dtype="u1", tile=(_TILE, _TILE), compression="zstd", maxworkers=1
+        )
+        with writing(if_damaged if any(damage) else whole) as partial:
+            partial.write_bytes(packed.getvalue())
 
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return what lies where ascending level-0 `xs` and `ys` cross."""

@@ -125,10 +125,8 @@ class Analysis:
 
         def measure(folder: str, run: Result) -> dict[str, Draws]:
             test = results.scores(folder, "test", ("patient", "truth", "score", "normal_at_peak"))
-            called, owners = (
-                corrected_calls(test, prior_factors(run.trained_pixels, own)),
-                results.patients.owners(test["patient"]),
-            )
+            called = corrected_calls(test, prior_factors(run.trained_pixels, own))
+            owners = results.patients.owners(test["patient"])
             counted = {CORRECTED: results.patients.calls(owners, test["truth"].to_numpy(), called)}
             if results.validates:
                 theirs = results.scores(folder, "validation", ("patient", "truth", "score"))
@@ -147,10 +145,8 @@ class Analysis:
     def gap(self) -> Gap:
         """Say how much of the main pair's gap in precision remains: at equal recall, if there are patients enough."""
         (arm, against), patients = self.main_pair, self.results.cancer_patients
-        precision, terms = (
-            self.draws["precision"],
-            EQUAL_RECALL if self.patients_for(EQUAL_RECALL) >= FEWEST else CORRECTED,
-        )
+        precision = self.draws["precision"]
+        terms = EQUAL_RECALL if self.patients_for(EQUAL_RECALL) >= FEWEST else CORRECTED
         if (precision[arm] - precision[against])[0].mean() < 0:
             arm, against = against, arm
         before, after, area = (

@@ -35,7 +35,7 @@ from ..slides.raster import Pixels
 from .folder import check_free, corrected_note, refuse_changes
 
 if TYPE_CHECKING:
-    from wsilab.models.saved import Model
+    from wsilab.models.saved import Card, Model
 
 # %% ../../nbs/studies/classified.ipynb #c03
 CLASSIFIED_FILE = "classified.json"
@@ -148,34 +148,34 @@ def _among(patches: pd.DataFrame, fingerprints: Sequence[str]) -> pd.Series:
     return patches["slide_fingerprint"].isin(fingerprints) | patches["fingerprint"].isin(fingerprints)
 
 
-def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
-    """Score the test split of a cohort or a folder of patches, or everything if there is none."""
-    card = model.card
-    check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
-    if (path.resolve().parent / EXTRACTION_FILE).exists() and is_patch_folder(path) and not split_named(path.name):
+def _folder_for(card: "Card", path: Path) -> Source:
+    """Read a folder of patches, and refuse one that was cut otherwise than the model's."""
+    extracted = (path / EXTRACTION_FILE).exists()
+    if (path.resolve().parent / EXTRACTION_FILE).exists() and not split_named(path.name):
         raise WsilabError(
             f"{path} is one slide of an extraction. Give the folder above it, which knows where it is from."
         )
-    if is_patch_folder(path):
-        source = folder_source(path)
-        if source.size != card.size:
-            raise WsilabError(f"The patches in {path} are {source.size} px, and the model's are {card.size} px.")
-        if source.scale.mpp and card.scale.mpp and abs(source.scale.mpp / card.scale.mpp - 1) > 0.1:
-            raise WsilabError(
-                f"The patches in {path} have {source.scale.mpp:.3g} µm/px, and the model's {card.scale.mpp:.3g}."
-            )
-        if (
-            (path / EXTRACTION_FILE).exists()
-            and not (source.scale.mpp or card.scale.mpp)
-            and source.scale != card.scale
-        ):
-            raise WsilabError(
-                f"The patches in {path} were cut at another downsample than the model's {card.scale.downsample:g}."
-            )
-    else:
-        cohort = Cohort.load(path).tested()
-        refuse(cohort.path, check_slides(cohort))
-        source = cohort_source(cohort, card.size, card.scale)
+    source = folder_source(path)
+    if source.size != card.size:
+        raise WsilabError(f"The patches in {path} are {source.size} px, and the model's are {card.size} px.")
+    theirs, own = source.scale.mpp, card.scale.mpp
+    if theirs and own and abs(theirs / own - 1) > 0.1:
+        raise WsilabError(f"The patches in {path} have {theirs:.3g} µm/px, and the model's {own:.3g}.")
+    if extracted and not (theirs or own) and source.scale != card.scale:
+        raise WsilabError(
+            f"The patches in {path} were cut at another downsample than the model's {card.scale.downsample:g}."
+        )
+    return source
+
+
+def _cohort_for(card: "Card", path: Path) -> Source:
+    cohort = Cohort.load(path).tested()
+    refuse(cohort.path, check_slides(cohort))
+    return cohort_source(cohort, card.size, card.scale)
+
+
+def _unseen(card: "Card", source: Source, path: Path) -> tuple[pd.DataFrame, list[str]]:
+    """Return the patches to score, with their classes spelt as the model's, and what a report must say of them."""
     patches, spelling = source.patches, {name.casefold(): name for name in card.classes}
     patches = patches[patches["split"] == "test"] if (patches["split"] == "test").any() else patches
     patches = patches.assign(
@@ -192,21 +192,28 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
             f"The model learnt from {listed(where, 5)}, so a score there would flatter it. Give only unseen data."
         )
     lacking = listed(patches.loc[~known, "class"].unique())
+    validated = _among(patches, card.validated_on).any()
     notes = {
         f"{seen.sum():,} patches are copies of training patches, and are left out.": seen.any(),
-        "Some of these patches were the model's validation set, so its figures are a little too good.": _among(
-            patches, card.validated_on
-        ).any(),
+        "Some of these patches were the model's validation set, so its figures are a little too good.": validated,
         f"The model has no class {lacking}; those count as mistakes.": not known.all(),
     }
+    return patches[~seen], [note for note, holds in notes.items() if holds]
+
+
+def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
+    """Score the test split of a cohort or a folder of patches, or everything if there is none."""
+    check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
+    source = (_folder_for if is_patch_folder(path) else _cohort_for)(model.card, path)
+    patches, notes = _unseen(model.card, source, path)
     with locked(out / ".lock"):
         if (out / CLASSIFIED_FILE).exists():
             before = Classified.load(out / CLASSIFIED_FILE)
-            differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches[~seen]))
+            differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches))
             refuse_changes(out, "evaluation", ["The model or the patches differ."] * differs)
-        return score_patches(model, source, patches[~seen], out, [note for note, holds in notes.items() if holds])
+        return score_patches(model, source, patches, out, notes)
 
-
+# %% ../../nbs/studies/classified.ipynb #f53a99ad
 @dataclass(frozen=True, eq=False)
 class ClassifierResults:
     """The reported split's scores, and its worst mistakes with their pixels."""

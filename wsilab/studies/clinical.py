@@ -38,15 +38,11 @@ def fully_annotated(results: Results[Scored]) -> list[str]:
 def clinical_run(results: Results[Scored], run: str) -> ClinicalRun:
     """Work out the figures of the run in the folder `run`."""
     names, facts, mpp = fully_annotated(results), results.facts.slides, results.scale.mpp
-    scored, found = (
-        Scoring.load(results.folder / run / SCORING_FILE).slides,
-        pd.read_parquet(results.folder / run / LESIONS_FILE),
-    )
+    scored = Scoring.load(results.folder / run / SCORING_FILE).slides
+    found = pd.read_parquet(results.folder / run / LESIONS_FILE)
     found = found[found["slide"].isin(names)]
-    truth, score = (
-        np.array([facts[name].has_cancer for name in names], bool),
-        np.array([scored[name].score for name in names]),
-    )
+    truth = np.array([facts[name].has_cancer for name in names], bool)
+    score = np.array([scored[name].score for name in names])
     figures = {
         "FROC score": froc_score(found, len(names)),
         "ROC AUC of slides": measure_calls(truth, truth, score)["roc_auc"],

@@ -84,10 +84,8 @@ def price_classifier(folder: Path, costs: Costs) -> Priced:
     scores, classes = pd.read_parquet(folder / SCORES_FILE), pd.Index(facts.classes)
     true, probabilities = classes.get_indexer(scores["class"]), scores[[f"p_{name}" for name in learnt]].to_numpy()
     before, after = (1000 * matrix[true, one.decide(probabilities)] for one in (Rule(), rule))
-    tested, patients = (
-        (scores["split"] == "test").to_numpy(),
-        Patients(scores.loc[scores["split"] == "test", "patient"].tolist() or [""]),
-    )
+    tested = (scores["split"] == "test").to_numpy()
+    patients = Patients(scores.loc[scores["split"] == "test", "patient"].tolist() or [""])
     owners = patients.owners(scores.loc[tested, "patient"])
     with np.errstate(invalid="ignore"):
         at_argmax, by_rule = (

@@ -87,10 +87,8 @@ def run_jobs(jobs: Mapping[str, Job], places: Places, board: Board) -> dict[str,
         try:
             while due or running:
                 taken, found = {place for _, place in running.values()}, places()
-                free, ready = (
-                    [one for one in found if one not in taken],
-                    [one for one in due if due[one] < time.monotonic()],
-                )
+                free = [one for one in found if one not in taken]
+                ready = [one for one in due if due[one] < time.monotonic()]
                 for name, place in zip(ready, free, strict=False):
                     del due[name]
                     board.start(name)

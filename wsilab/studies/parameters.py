@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import WsilabError, refuse, unknown_name
+from ..core.machine import prefer_onednn
 from ..patches.sampling import distribution_name
 from ..slides.demo import demo_cohort
-from .settings import ClassifierSettings, Settings, resolve_settings, study_settings
+from .settings import ClassifierSettings, Settings, Training, resolve_settings, study_settings
 
 # %% ../../nbs/studies/parameters.ipynb #c04
 PARAMETERS = ("cohort", "out", "distribution", "seed", *Settings.model_fields)
@@ -32,10 +33,20 @@ class Request:
     settings: Settings
 
 
+def _from_papermill(namespace: Mapping[str, Any]) -> str:
+    """Return the cell that papermill added, if it did."""
+    return ["", *(cell for cell in namespace.get("In", ()) if cell.startswith("# Parameters\n"))][-1]
+
+
 def _check_names(namespace: Mapping[str, Any], known: Sequence[str]) -> None:
-    added = [cell for cell in namespace.get("In", ()) if cell.startswith("# Parameters\n")]
-    names = re.findall(r"^(?!papermill |PAPERMILL_)([^\s=]+) = ", added[-1], re.MULTILINE) if added else []
+    names = re.findall(r"^(?!papermill |PAPERMILL_)([^\s=]+) = ", _from_papermill(namespace), re.MULTILINE)
     refuse("The run", [unknown_name("parameter", name, known) for name in names if name not in known])
+
+
+def _tune_kernel(namespace: Mapping[str, Any], settings: Training) -> None:
+    """Under papermill, nobody else uses this kernel."""
+    if _from_papermill(namespace) and settings.batch_size > 1:
+        prefer_onednn()
 
 
 def _paths(namespace: Mapping[str, Any]) -> tuple[Path, Path]:
@@ -48,10 +59,9 @@ def read_parameters(namespace: Mapping[str, Any]) -> Request:
     _check_names(namespace, PARAMETERS)
     if not re.fullmatch(r"\d{1,18}", str(namespace["seed"])):
         raise WsilabError(f"`seed` is {namespace['seed']!r}. It must be a whole number, 0 or more.")
-    settings, given = (
-        study_settings({name: namespace.get(name) for name in Settings.model_fields}),
-        namespace["distribution"],
-    )
+    given = namespace["distribution"]
+    settings = study_settings({name: namespace.get(name) for name in Settings.model_fields})
+    _tune_kernel(namespace, settings)
     distribution = settings.usual_distributions[0] if given is None else distribution_name(given)
     cohort, out = _paths(namespace)
     return Request(cohort=cohort, out=out, distribution=distribution, seed=int(namespace["seed"]), settings=settings)
@@ -61,6 +71,7 @@ def read_classifier_parameters(namespace: Mapping[str, Any]) -> tuple[Path, Path
     """Return the cohort or patch folder, the output folder and the settings among a notebook's `globals()`."""
     _check_names(namespace, ("cohort", "out", *ClassifierSettings.model_fields))
     settings = resolve_settings({name: namespace[name] for name in ClassifierSettings.model_fields}, ClassifierSettings)
+    _tune_kernel(namespace, settings)
     return *_paths(namespace), settings
 
 # %% ../../nbs/studies/parameters.ipynb #c07
@@ -73,10 +84,8 @@ def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], r
         rest["distribution"] = rest.pop("distributions")
     named, seeds = rest.pop("distribution", None), rest.pop("seeds", None)
     sweep, settings = rest.pop("sweep", None), study_settings(rest)
-    named, seeds = (
-        named or ([] if sweep else list(settings.usual_distributions)),
-        str(settings.usual_seeds if seeds is None else seeds),
-    )
+    named = named or ([] if sweep else list(settings.usual_distributions))
+    seeds = str(settings.usual_seeds if seeds is None else seeds)
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):
         raise WsilabError(f"`seeds` is {seeds}. It is the number of runs for each distribution, from 1 to 999.")
     names = map(distribution_name, named if isinstance(named, list) else [named])

@@ -47,10 +47,8 @@ def _plot_reliability(counts: pd.DataFrame, arm: str, colour: str, ax: Axes) -> 
 
 def _left_out(results: Results[Scored], figures: pd.DataFrame) -> list[str]:
     full = fully_annotated(results)
-    partly, scaled = (
-        [name for name in results.tested if name not in full],
-        all(results.facts.slides[name].mpp for name in full),
-    )
+    partly = [name for name in results.tested if name not in full]
+    scaled = all(results.facts.slides[name].mpp for name in full)
     reasons = {
         f"Only partly annotated, and left out of all but the reliability diagram: {listed(partly)}.": partly,
         "FROC, the sizes of lesions and areas are left out: the slides state no µm/px.": not scaled,
@@ -73,10 +71,9 @@ def show_clinical(page: Page, results: Results[Scored], featured: Results[Scored
         arms = figures.groupby(results.runs["distribution"], sort=False)
         shown = arms.agg(lambda values: mean_and_sd(values.mean(), values.std(), values.count(), len(values)))
         caption = (
-            f"On {counted(len(fully_annotated(results)), 'test slide')}. The FROC score is the mean share of "
-            "lesions found at 0.25 to 8 false "
-            "positives a slide, as in CAMELYON16. By size, a lesion is found if any of it is called cancer. ± is "
-            "over seeds."
+            f"On {counted(len(fully_annotated(results)), 'test slide')}. The FROC score is the mean share of lesions "
+            "found at 0.25 to 8 false positives a slide, as in CAMELYON16. By size, a lesion is found if any of it "
+            "is called cancer. ± is over seeds."
         )
         shown = (
             shown.reset_index()

@@ -64,11 +64,9 @@ def show_differences(page: Page, analysis: Analysis) -> None:
     }
     widened = ", with Holm's correction over each metric's comparisons" if len(analysis.pairs) > 1 else ""
     caption = (
-        f"Differences taken seed by seed. The 95% interval covers both patients and seeds{widened}. The interval "
-        "over seeds "
-        "alone, and the paper's t-test, hold only for these very patients. Only the finding's metric was fixed "
-        "beforehand: "
-        "among the others, one may stand out by chance."
+        f"Differences taken seed by seed. The 95% interval covers both patients and seeds{widened}. The interval over "
+        "seeds alone, and the paper's t-test, hold only for these very patients. Only the finding's metric was fixed "
+        "beforehand: among the others, one may stand out by chance."
     )
     page.table("differences", table, caption, pd.DataFrame(shown))
 

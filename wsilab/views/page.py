@@ -91,10 +91,8 @@ class Page:
             figure.savefig(unfinished, dpi=200)
         plt.close(figure)
         kind = "jpeg" if any(ax.images for ax in figure.axes) else "png"
-        source, width = (
-            data_url(Image.open(drawn).convert("RGB"), kind, subsampling=0, compress_level=6),
-            round(figure.get_figwidth() * 100),
-        )
+        source = data_url(Image.open(drawn).convert("RGB"), kind, subsampling=0, compress_level=6)
+        width = round(figure.get_figwidth() * 100)
         alt = escape(caption.split(". ")[0])
         image = f'<img src="{source}" alt="{alt}" width="{width}" style="max-width:100%">'
         self._show(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")

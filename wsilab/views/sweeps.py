@@ -88,17 +88,15 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
     right.grid(axis="y", color="#eee")
     caption = (
         f"{name[0].upper()}{name[1:]} against the mix, as means over seeds with one standard deviation. Where "
-        "background is added, "
-        "the cancer and normal patches and the epochs stay, so training takes more steps."
+        "background is added, the cancer and normal patches and the epochs stay, so training takes more steps."
     )
     page.figure("mixes", figure, table, caption)
     if best is None:
         return page.text(f"No mix is recommended: there is no validation {name}, and the test slides must not choose.")
     seeds, patients = analysis.basis
     page.text(
-        f"Recommended: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the "
-        "validation slides, "
-        f"{counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's folder, this "
+        f"Recommended: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the validation "
+        f"slides, {counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's folder, this "
         "trains it again:"
     )
     page.text(training_command(analysis.results.facts, best), "pre")
@@ -107,10 +105,8 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
 def show_cuts(page: Page, analysis: Analysis) -> None:
     """Show what each cut of annotation costs, beside the annotated area that remains."""
     study, name, rows = analysis.results.facts, METRICS[analysis.metric], []
-    found, runs = (
-        analysis.compare(analysis.metric, list(analysis.cuts)),
-        {arm.name: runs for arm, runs in analysis.results.arms},
-    )
+    found = analysis.compare(analysis.metric, list(analysis.cuts))
+    runs = {arm.name: runs for arm, runs in analysis.results.arms}
     unit, factor = ("mm²", study.mpp**2 / 1e6) if study.mpp else ("Mpx", 1e-6)
     for pair, arm in analysis.cuts.items():
         cut = arm.cut.name if arm.cut else ""

@@ -38,7 +38,7 @@ def span(low: float, high: float, sign: str = "+") -> str:
 def with_interval(estimate: Estimate, within: tuple[float, float] | None = None) -> str:
     """Write a difference, or a value that lies `within` limits, with its interval if it has one."""
     (low, high), sign = estimate.ends, "" if within else "+"
-    if math.isnan(low):
+    if math.isnan(low) or (within and low == high):  # a few patients who agree prove no certainty
         return number(estimate.value, sign)
     low, high = (max(low, within[0]), min(high, within[1])) if within else (low, high)
     return f"{number(estimate.value, sign)} ({span(low, high, sign)})"
@@ -70,7 +70,6 @@ def gap_sentence(gap: Gap) -> str:
     verdict = f"There are {lack} to say why." if (lack := too_few(gap.remaining)) else _VERDICTS[gap.verdict]
     return (
         f"At the argmax, the precision of {gap.arm} differs from that of {gap.against} by "
-        f"{with_interval(gap.at_argmax)}. "
-        f"{gap.terms.capitalize()}, {part} remains: {with_interval(gap.remaining)}. "
+        f"{with_interval(gap.at_argmax)}. {gap.terms.capitalize()}, {part} remains: {with_interval(gap.remaining)}. "
         + verdict.format(arm=gap.arm, against=gap.against)
     )
