@@ -125,11 +125,10 @@ def _training(title, plan, size, batch, steps, targets):
     def mine(policy):
         def run(scratch):
             recipe = Recipe(steps=2 * steps, batch_size=batch, learning_rate=1e-4)
-            history = ours(lambda _: train(plan.build(3, 1, policy), examples, none, recipe, seed=1, watch=_forget))(
-                scratch
-            )[1]
+            before = (network := plan.build(3, 1, policy)).get_weights()[0]
+            history = ours(lambda _: train(network, examples, none, recipe, seed=1, watch=_forget))(scratch)[1]
             waits.append(history["waiting"][1] / history["seconds"][1])
-            return history["seconds"][1], history["loss"][0]
+            return history["seconds"][1], np.abs(network.get_weights()[0] - before).mean()
 
         return run
 
@@ -137,7 +136,7 @@ def _training(title, plan, size, batch, steps, targets):
     entrants = {
         f"wsilab in {policy}": (mine(policy), target) for policy, target in zip(policies, targets, strict=False)
     }
-    race(title, entrants, {"Keras fit": plain}, lambda a, b: 0.5 < a / b < 2)  # the two shuffle differently
+    race(title, entrants, {"Keras fit": plain}, lambda a, b: 0.75 < a / b < 1.33)  # the two shuffle differently
     print(f"  waiting for data: at most {max(waits):.1%} of the time")
 
 
@@ -197,8 +196,9 @@ def learning():
     slow = _dice_by_time(plan, paper, lambda seconds, _: seconds >= 900)
     goal = max(dice for _, dice in slow)
     seconds, dice = _dice_by_time(plan, standard, lambda _, dice: dice >= goal)[-1]
-    outcome = f"{min(900, slow[-1][0]) / seconds:.1f}x" if dice >= goal else "never reached"
-    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal and seconds <= 90 else 'MISSED'}")
+    ratio = min(900, slow[-1][0]) / seconds
+    outcome = f"{ratio:.1f}x" if dice >= goal else "never reached"
+    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal > 0.1 and ratio >= 10 else 'MISSED'}")
 
 
 _BARE = """

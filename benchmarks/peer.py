@@ -59,12 +59,19 @@ def patches(library, path, size, corners, threads):
         )
 
 
-def extract(path, size, corners, out):
+def extract(path, size, corners, out, threads):
     """Save patches with OpenSlide and Pillow, with deflate and a predictor."""
     slide = openslide.OpenSlide(path)
-    for x, y in corners:
-        patch = slide.read_region((x, y), 0, (size, size)).convert("RGB")
-        patch.save(Path(out, f"{x}_{y}.tif"), compression="tiff_adobe_deflate", tiffinfo={317: 2, 65557: 1})
+    slide.set_cache(openslide.OpenSlideCache(CACHE))
+
+    def save(corner):
+        patch = slide.read_region(corner, 0, (size, size)).convert("RGB")
+        patch.save(
+            Path(out, "{}_{}.tif".format(*corner)), compression="tiff_adobe_deflate", tiffinfo={317: 2, 65557: 1}
+        )
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(save, corners))
     return np.zeros(0)
 
 

@@ -25,7 +25,7 @@ Entrant = Callable[[Path], tuple[float, Any]]  # an empty folder -> seconds and 
 
 
 def ours(work: Callable[[Path], Any]) -> Entrant:
-    """Time work in this process, with every cache empty. If it returns a function, that gives its output, untimed."""
+    """Time work in this process, with no tile or count cached. It may return a function for its output."""
 
     def run(scratch: Path) -> tuple[float, Any]:
         _cache.clear()
@@ -91,6 +91,8 @@ def race(
     A first round warms everything up, checks that the outputs agree, and picks that rival.
     """
     print(f"\n{title}", flush=True)
+    if len(rivals) > 1:
+        _once(next(iter(rivals.values())))  # so that the first does not pay for a cold start
     trial = {name: _once(entrant) for name, entrant in rivals.items()}
     for name, (entrant, _) in mine.items():
         output = _once(entrant)[1]

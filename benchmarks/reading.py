@@ -79,7 +79,7 @@ def misaligned():
 
 
 def shuffled():
-    """Batches of patches in random order, with their labels."""
+    """Batches of patches in random order."""
     rows = index_patches(Cohort.load(FOLDER / "mask.yaml"), downsample=1).sample(1000, random_state=0)
 
     def batches(_):
@@ -137,8 +137,10 @@ def extract():
         files = sorted(out.rglob("*_*.tif"), key=lambda path: path.name)
         return np.array([tifffile.imread(path) for path in files[::50]]), sum(path.stat().st_size for path in files)
 
-    def loop(out):
-        return peer("extract", path=FOLDER / "256.svs", size=256, corners=corners, out=None)(out)[0], _sample(out)
+    def loop(threads, out):
+        return peer("extract", path=FOLDER / "256.svs", size=256, corners=corners, out=None, threads=threads)(out)[
+            0
+        ], _sample(out)
 
     (FOLDER / "nodes.yaml").write_text("slides: outlines.csv\nclasses: {cancer: tumor, normal: node}")
     if not (listing := FOLDER / "extracted/patches/patches.csv").exists():
@@ -147,6 +149,6 @@ def extract():
     race(
         f"wsilab extract: {len(corners):,} TIFF files of 256 px",
         {"wsilab": (ours(command), 2)},
-        {"OpenSlide and Pillow": loop},
+        {f"OpenSlide and Pillow on {threads}": partial(loop, threads) for threads in {1, CORES}},
         lambda mine, theirs: _close(mine[0], theirs[0]) and mine[1] < 1.05 * theirs[1],
     )

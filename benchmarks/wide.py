@@ -22,8 +22,11 @@ from racing import FOLDER
 from wsilab.studies.folder import Result, run_folder
 
 _PEAK = """
-import atexit, re
-atexit.register(lambda: print(re.findall(r"HWM:\\s*(\\d+)", open("/proc/self/status").read())[0]))
+import atexit, re, resource
+def peak():
+    own = re.findall(r"HWM:\\s*(\\d+)", open("/proc/self/status").read())[0]
+    print(max(int(own), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+atexit.register(peak)
 """
 
 

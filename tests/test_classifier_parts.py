@@ -110,7 +110,7 @@ def test_smoothing_yields_only_classes_of_the_neighbourhood(seed, kind, radius, 
 def test_no_region_is_left_under_the_minimum(seed, least):
     raw = np.random.default_rng(seed).integers(4, size=(12, 12))
     raw[0] = 0
-    tidied = Smoothing(min_region=least).apply(np.eye(4, dtype=np.float32)[raw])
+    tidied = Smoothing(min_cells=least).apply(np.eye(4, dtype=np.float32)[raw])
     for number in range(4):
         before, after = (ndimage.label(classes == number, np.ones((3, 3)))[0] for classes in (raw, tidied))
         assert np.bincount(after.ravel())[1:].min(initial=least) >= least

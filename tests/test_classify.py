@@ -79,9 +79,7 @@ def test_evaluate_repeats_the_test_figures_and_predict_the_cells(home, tmp_path)
     assert first["confusion"] == again["confusion"]
     assert first["roc_auc"] == pytest.approx(again["roc_auc"], abs=1e-4)
 
-    done = wsilab(
-        "predict", model, home / "cohort/s6.tif", "--out", tmp_path, "--smooth", "gaussian", "--min-region", 2
-    )
+    done = wsilab("predict", model, home / "cohort/s6.tif", "--out", tmp_path, "--smooth", "gaussian", "--min-cells", 2)
     assert (done.status, done.err) == (0, "")
     image, cells = Image.open(tmp_path / "s6.classes.png"), pd.read_csv(tmp_path / "s6.cells.csv")
     assert (image.mode, image.size, Image.open(tmp_path / "s6.smoothed.png").size) == ("P", (8, 7), (8, 7))

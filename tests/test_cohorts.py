@@ -334,3 +334,9 @@ def test_slides_of_one_tcga_patient_cannot_lie_in_two_splits(tmp_path):
     masks = {f"TCGA-EJ-5519-01Z-00-DX{number}": np.ones((32, 32), np.uint8) for number in (1, 2)}
     with pytest.raises(WsilabError, match="Patient 'TCGA-EJ-5519' is in test and train"):
         Cohort.load(write_cohort(tmp_path, masks, ["train", "test"]))
+
+
+def test_a_cancer_free_test_slide_that_is_all_unknown_is_refused(tmp_path):
+    cohort = write_cohort(tmp_path, {f"s{n}": blobs(96, 96, n) for n in range(4)}, ["train"] * 3 + ["test"])
+    (tmp_path / "slides.csv").write_text((tmp_path / "slides.csv").read_text().replace("s3_mask.png", "none"))
+    assert "nothing there could be scored" in wsilab("study", cohort, "--out", tmp_path / "out", "--dry-run").err

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from wsilab.core.errors import WsilabError
 from wsilab.slides import demo
 from wsilab.slides.demo import demo_cohort
-from wsilab.slides.painting import CANCER, NORMAL, OTHER, Tissue, anatomy, paint
+from wsilab.slides.painting import CANCER_VALUE, NORMAL_VALUE, OTHER_VALUE, Tissue, anatomy, paint
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +73,10 @@ def test_each_split_has_the_papers_mix_and_every_size_of_metastasis(folder, rows
     masks = [tifffile.imread(folder / row["labels"]) for row in rows if row["split"] == split]
     shares = np.array([np.bincount(mask.ravel(), minlength=3) / mask.size for mask in masks])
     assert shares.shape == (slides, 3)
-    assert shares.mean(axis=0)[[OTHER, CANCER, NORMAL]] == pytest.approx([0.78, 0.11, 0.11], abs=0.025)
-    cancer = shares[:, CANCER]
+    assert shares.mean(axis=0)[[OTHER_VALUE, CANCER_VALUE, NORMAL_VALUE]] == pytest.approx(
+        [0.78, 0.11, 0.11], abs=0.025
+    )
+    cancer = shares[:, CANCER_VALUE]
     assert (cancer == 0).sum() == free
     assert cancer.max() > 100 * cancer[cancer > 0].min()
 
@@ -87,8 +89,8 @@ def test_mean_colour_does_not_separate_cancer_from_normal(folder, rows):
     for row in rows:
         colours = means(tifffile.imread(folder / row["slide"], key=2))
         mask = tifffile.imread(folder / row["labels"])[::4, ::4]
-        cancer.extend(colours[means(mask == CANCER)[:, 0] > 0.9])
-        normal.extend(colours[means(mask == NORMAL)[:, 0] > 0.9])
+        cancer.extend(colours[means(mask == CANCER_VALUE)[:, 0] > 0.9])
+        normal.extend(colours[means(mask == NORMAL_VALUE)[:, 0] > 0.9])
     cancer, normal = np.array(cancer), np.array(normal)
     fisher = np.linalg.solve(np.cov(cancer.T) + np.cov(normal.T), cancer.mean(axis=0) - normal.mean(axis=0))
     area = roc_auc_score([1] * len(cancer) + [0] * len(normal), np.vstack([cancer, normal]) @ fisher)
@@ -99,8 +101,8 @@ def test_mean_colour_does_not_separate_cancer_from_normal(folder, rows):
 def test_blood_and_fibrosis_carry_every_label_and_tumour_only_its_own(seed):
     plan = anatomy(np.random.default_rng(seed), 0.5)
     for kind in Tissue.BLOOD, Tissue.FIBROSIS:
-        assert set(np.unique(plan.labels[plan.tissue == kind])) == {OTHER, NORMAL, CANCER}
-    assert set(np.unique(plan.labels[plan.tissue == Tissue.TUMOUR])) == {CANCER}
+        assert set(np.unique(plan.labels[plan.tissue == kind])) == {OTHER_VALUE, NORMAL_VALUE, CANCER_VALUE}
+    assert set(np.unique(plan.labels[plan.tissue == Tissue.TUMOUR])) == {CANCER_VALUE}
 
 
 def test_a_finished_cohort_is_left_alone(copy):

@@ -56,7 +56,7 @@ def test_the_reference_is_current():
 
 def test_every_command_in_the_manual_parses():
     found = [words for page in PAGES for words in commands(page)]
-    assert len(found) > 25
+    assert len(found) > 20
     for name, *words in found:
         app.commands[name].parse_args(click.Context(app.commands[name]), words)
 

@@ -61,5 +61,5 @@ def test_only_our_own_errors_come_out(tmp_path, kind):
     for seed in range(tries):
         (tmp_path / name).write_text(garbled(text, random.Random(seed)), encoding="utf-8")
         with suppress(WsilabError):
-            read += checked_cohort(tmp_path)["b"].classes(0, 0, 48, 48).any()
+            read += all(one.classes(0, 0, 48, 48).any() for one in checked_cohort(tmp_path))
     assert 0 < read < tries

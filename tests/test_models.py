@@ -19,7 +19,7 @@ from wsilab.scoring.stored import read_scores
 from wsilab.slides.cohort import Scale
 from wsilab.slides.legend import STUDY_CLASSES, UNKNOWN
 from wsilab.studies.run import network_for, recipe_for, unet_for
-from wsilab.studies.settings import Settings, study_settings
+from wsilab.studies.settings import study_settings
 
 LEVEL_0 = Scale(mpp=None, downsample=1)
 
@@ -32,7 +32,7 @@ def by_colour(scale=LEVEL_0):
     return Model(network, Card(classes=STUDY_CLASSES, scale=scale, size=32, reach=0, multiple=1))
 
 
-@pytest.mark.parametrize("preset", Settings.PRESETS)
+@pytest.mark.parametrize("preset", ["standard", "quick", pytest.param("paper", marks=pytest.mark.slow)])
 def test_large_tiles_equal_single_patches(tmp_path, preset):
     settings = study_settings({"preset": preset, "precision": "float32"})
     unet, network, region = unet_for(settings), network_for(settings, seed=1), settings.size // 2

@@ -7,12 +7,13 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from making import TINY, blobs, options, small_cohort, write_cohort, write_png, wsilab
+from making import TINY, blobs, damage_tile, options, small_cohort, write_cohort, write_png, wsilab
 from processes import COMMAND, finished, kill_all, marked, read_until, stamps, started, until
 from test_models import by_colour
 
@@ -21,6 +22,7 @@ from wsilab.models import prediction
 from wsilab.models.backend import keras
 from wsilab.models.training import Recipe, train
 from wsilab.patches.batches import Examples
+from wsilab.slides.pairing import pair_files
 from wsilab.studies.notebooks import lab_notebook
 
 LONGER = {**TINY, "epochs": 12, "total": 60}
@@ -91,6 +93,7 @@ def test_a_study_that_is_killed_interrupted_and_moved_ends_as_an_unbroken_one(un
     assert len(json.loads((moved / "runs/natural-seed-1/provenance.json").read_bytes())["attempts"]) == 2
 
 
+@pytest.mark.slow
 def test_two_commands_and_papermill_at_once_train_each_run_once(unbroken, tmp_path):
     cohort, out = unbroken / "cohort/cohort.yaml", tmp_path / "out"
     one_run = options({**LONGER, "cohort": cohort, "out": out, "distribution": "balanced"})
@@ -183,6 +186,26 @@ def test_predict_passes_over_what_it_has_done(unbroken, tmp_path):
     twin = shutil.copy(unbroken / "cohort/s1.tif", tmp_path / "s5.tif")
     done = wsilab("predict", unbroken / "out/runs/natural-seed-1/model.keras", twin, "--out", tmp_path)
     assert "another slide named s5" in done.err
+
+
+def test_predictions_neither_replace_labels_nor_pass_for_them(unbroken, tmp_path):
+    model, slides = unbroken / "out/runs/natural-seed-1/model.keras", [tmp_path / f"s{n}.tif" for n in (5, 6)]
+    for slide in slides:
+        shutil.copy(unbroken / "cohort" / slide.name, slide)
+    (tmp_path / "s5.geojson").write_text("drawn")
+    assert "s5.geojson, which is no prediction" in wsilab("predict", model, slides[0], "--out", tmp_path).err
+    assert (tmp_path / "s5.geojson").read_text() == "drawn"
+    for out in (tmp_path, tmp_path / "maps"):
+        assert wsilab("predict", model, slides[1], "--out", out).status == 0
+    assert [(one.name, len(one.outlines)) for one in pair_files(tmp_path)[0]] == [("s5", 1), ("s6", 0)]
+
+
+def test_a_damaged_slide_is_marked_and_never_passed_over(unbroken, tmp_path):
+    damage_tile(slide := Path(shutil.copy(unbroken / "cohort/s5.tif", tmp_path)), 3)
+    for _ in range(2):
+        done = wsilab("predict", unbroken / "out/runs/natural-seed-1/model.keras", slide, "--out", tmp_path / "maps")
+        assert (done.status, "done before" in done.out) == (0, False)
+    assert pd.read_csv(tmp_path / "maps/predictions.csv")["damaged"].tolist() == [True]
 
 
 @pytest.mark.slow

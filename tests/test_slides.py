@@ -285,4 +285,4 @@ def test_wide_strips_are_tiled_once(tmp_path, monkeypatch):
     image = noise(8300, 40)
     slide = Slide(write_tiff(tmp_path / "wide.tif", image, tile=None, rowsperstrip=16))
     assert np.array_equal(slide.read(8000, 0, 300, 40), image[:, 8000:])
-    assert len(list(tmp_path.glob("cache/tiles/*"))) == 1
+    assert len(list(tmp_path.glob("cache/tiles/*.tif"))) == 1

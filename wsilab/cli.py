@@ -128,7 +128,7 @@ def index(cohort: Path, out: Path, size: int, stride: int | None, downsample: fl
     check_table_path(out)
     loaded = Cohort.load(cohort)
     loaded.protect(out)
-    table = index_patches(loaded, size=size, stride=stride or max(1, size // 2), downsample=downsample)
+    table = index_patches(loaded, size=size, stride=stride, downsample=downsample)
     write_table(out, table)
     print(_counted(table["category"], "patches"))
     if empty := sorted(loaded.slides.keys() - set(table["slide"].unique())):
@@ -273,18 +273,19 @@ def _load(path: Path, precision: str) -> "Model":
 )
 @click.option("--radius", type=click.IntRange(1, 100), default=1, metavar="N", help="Of the smoothing, in cells.")
 @click.option(
-    "--threshold",
+    "--smooth-threshold",
+    "threshold",
     type=click.FloatRange(0, 1),
     default=0.5,
     metavar="X",
     help="Smooth only cells whose probabilities differ from their neighbours' by more.",
 )
 @click.option(
-    "--min-region",
+    "--min-cells",
     type=click.IntRange(1),
     default=1,
     metavar="N",
-    help="In the smoothed map, merge regions of fewer cells.",
+    help="In the smoothed map, merge pieces of fewer cells.",
 )
 @click.option("--no-crop", is_flag=True, help="Write outlines for a QuPath project that opens slides with --no-crop.")
 @_precision
@@ -306,8 +307,8 @@ def predict(
 
     opened = predictions.open_slides(slides, mpp)
     options = predictions.Options(skip_glass=skip_glass, smoothing=Smoothing(**tidying), cropped=not no_crop)
-    if not tidying["kind"] and options.smoothing != Smoothing(min_region=tidying["min_region"]):
-        raise WsilabError("--radius and --threshold need --smooth average or --smooth gaussian.")
+    if not tidying["kind"] and options.smoothing != Smoothing(min_cells=tidying["min_cells"]):
+        raise WsilabError("--radius and --smooth-threshold need --smooth average or --smooth gaussian.")
 
     from wsilab.views.classes import save_overview
 

@@ -50,7 +50,7 @@ class Card(Record):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A Keras network and its card."""
+    """A Keras `network` and its `card`. If you train the network further, make a new model of the two."""
 
     network: Network
     card: Card

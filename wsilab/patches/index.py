@@ -92,12 +92,13 @@ class PatchIndex(pd.DataFrame):  # type: ignore[misc]
         return captioned(f"{len(self):,} patches", counts) + captioned("The first rows:", self.head(3))
 
 
-def index_patches(cohort: Cohort, *, size: int = 384, stride: int = 192, downsample: float = 8) -> pd.DataFrame:
+def index_patches(cohort: Cohort, *, size: int = 384, stride: int | None = None, downsample: float = 8) -> pd.DataFrame:
     """List the patches that are at least half known: slide, patient, split, level-0 x and y, category and pixel counts.
 
-    `size` and `stride` are output pixels, and `downsample` counts from the cohort's median µm/px.
+    `size` and `stride` are output pixels; the default stride is half the size. `downsample` counts from the cohort's
+    median µm/px.
     """
-    parts = []
+    parts, stride = [], max(1, size // 2) if stride is None else stride
     for factor, patches, _ in _counted(cohort, Grid(size=size, stride=stride), downsample):
         rows, columns = np.nonzero(patches.sum(axis=2) * 2 >= size * size)
         counts = patches[rows, columns]

@@ -36,7 +36,7 @@ class Smoothing:
     kind: Literal["average", "gaussian"] | None = None
     radius: int = 1
     threshold: float = 0.5  # a cell changes only if some probability differs from its neighbours' by more
-    min_region: int = 1
+    min_cells: int = 1
 
     def apply(self, probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
         """Return the tidied class of each cell of a (row, column, class) map."""
@@ -47,7 +47,7 @@ class Smoothing:
             estimate = self._from_neighbours(filled) / np.maximum(weights, np.float32(1e-6))
             differs = known & (weights[..., 0] > 1e-6) & (np.abs(estimate - filled).max(axis=-1) > self.threshold)
             classes = np.where(differs, _best_nearby(worth(estimate.astype(np.float32)), classes, self.radius), classes)
-        return self._without_small(classes, worth(filled)) if self.min_region > 1 else classes
+        return self._without_small(classes, worth(filled)) if self.min_cells > 1 else classes
 
     def _from_neighbours(self, values: Probabilities) -> Probabilities:
         steps = np.arange(-self.radius, self.radius + 1)
@@ -60,7 +60,7 @@ class Smoothing:
         settled = classes.copy()
         for number in range(probabilities.shape[-1]):
             regions = ndimage.label(classes == number, np.ones((3, 3)))[0]
-            settled[(regions > 0) & (np.bincount(regions.ravel())[regions] < self.min_region)] = UNKNOWN
+            settled[(regions > 0) & (np.bincount(regions.ravel())[regions] < self.min_cells)] = UNKNOWN
         while True:
             offered = _best_nearby(probabilities, settled, 1)
             taken = (settled == UNKNOWN) & (classes != UNKNOWN) & (offered != UNKNOWN)

@@ -20,7 +20,7 @@ from ..core.errors import WsilabError, listed
 from ..core.files import cache_path, write_text, writing
 from ..core.progress import progress
 from ..core.threads import ahead
-from .painting import CANCER, NORMAL, OTHER, paint
+from .painting import CANCER_VALUE, NORMAL_VALUE, OTHER_VALUE, paint
 
 # %% ../../nbs/slides/demo.ipynb #c05
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ _TEXTS = {
 slides: slides.csv
 generated: true
 classes:
-  other: [{OTHER}]
-  cancer: [{CANCER}]
-  normal: [{NORMAL}]
+  other: [{OTHER_VALUE}]
+  cancer: [{CANCER_VALUE}]
+  normal: [{NORMAL_VALUE}]
 """,
 }
 

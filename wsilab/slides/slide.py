@@ -82,6 +82,7 @@ class Slide:
         self.downsamples = tuple(max(level.factors) for level in scan.levels)  # of the stored levels
         self.origin = scan.origin  # the corner of the scanned area
         self.mpp = mpp or (scan.mpp if scan.mpp and MPP_RANGE[0] <= scan.mpp <= MPP_RANGE[1] else None)
+        self.damage_seen = False  # by `salvage`
         self._scaled = lru_cache(maxsize=16)(partial(at_scale, scan.levels))
 
     def __repr__(self) -> str:
@@ -115,6 +116,7 @@ class Slide:
         damaged = np.zeros((height, width), bool)
         pixels = self._raster(downsample).read(round(x / downsample), round(y / downsample), width, height, damaged)
         if damaged.any():
+            self.damage_seen = True
             warnings.warn(f"{self.path} has damaged tiles. They count as unknown.", stacklevel=1)
         return pixels, damaged
 

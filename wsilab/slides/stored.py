@@ -20,6 +20,8 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from ..core.errors import WsilabError
 from ..core.files import cache_path, fingerprint, writing
+from ..core.locks import locked
+from ..core.threads import CORES
 from .pyramid import Level, Size, level_factors
 from .raster import DamagedTileError, Pixels, Raster
 
@@ -206,27 +208,40 @@ def _open_picture(path: Path, opener: Callable[[Path], Image.Image], blank: int)
     return Stored(levels=(Level(raster, (1, 1)),), lossy=lossy, alpha=mode in ("RGBA", "LA"), palette=palette)
 
 
+def _write_tiles(source: Raster, path: Path) -> None:
+    (width, height), whole = source.size, source.tile == source.size
+    band = height if whole else max(512, source.tile[1] // 512 * 512)
+
+    def tiles() -> Iterator[Pixels]:
+        for top in range(0, height, band):
+            rows = source.make(0, 0) if whole else source.read(0, top, width, min(band, height - top))
+            yield from (rows[y : y + 512, x : x + 512] for y in range(0, len(rows), 512) for x in range(0, width, 512))
+
+    samples = {"photometric": "minisblack", "planarconfig": "contig" if len(source.fill) > 1 else None}
+    options: dict[str, Any] = {"tile": (512, 512), "compression": "zstd", "bigtiff": True, **samples}
+    shape = (height, width, len(source.fill)) if len(source.fill) > 1 else (height, width)
+    with writing(path) as partial:
+        tifffile.imwrite(
+            partial,
+            tiles(),
+            shape=shape,
+            dtype=source.fill.dtype,
+            compressionargs={"level": 1},
+            maxworkers=CORES,
+            buffersize=1 << 26,
+            **options,
+        )
+
+
 def _retiled(path: Path, level: Level, blank: int) -> Level:
     source = level.raster
     if source.tile[0] * source.tile[1] <= _RETILE_PIECE and source.tile[0] <= _RETILE_WIDTH:
         return level
-    copy = cache_path("tiles", f"{fingerprint(path)}-{source.size[0]}.tif")
+    copy = cache_path("tiles", f"{fingerprint(path, sampled=bool(blank))}-{source.size[0]}.tif")
     if not copy.exists():
-        width, height = source.size
-        band = max(512, source.tile[1] // 512 * 512) if source.tile[1] < height else height
-
-        def tiles() -> Iterator[Pixels]:
-            for top in range(0, height, band):
-                rows = source.read(0, top, width, min(band, height - top))
-                yield from (
-                    rows[y : y + 512, x : x + 512] for y in range(0, len(rows), 512) for x in range(0, width, 512)
-                )
-
-        samples = {"photometric": "minisblack", "planarconfig": "contig" if len(source.fill) > 1 else None}
-        options: dict[str, Any] = {"tile": (512, 512), "compression": "zstd", "bigtiff": True, **samples}
-        shape = (height, width, len(source.fill)) if len(source.fill) > 1 else (height, width)
-        with writing(copy) as partial:
-            tifffile.imwrite(partial, tiles(), shape=shape, dtype=source.fill.dtype, **options)
+        with locked(copy.with_suffix(".lock")):  # many runs may start at once
+            if not copy.exists():
+                _write_tiles(source, copy)
     return replace(level, raster=open_tiff(copy, blank).levels[0].raster)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pandas as pd
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from ..core.errors import WsilabError, refuse
 from ..core.tables import unquoted
@@ -28,7 +28,20 @@ SPLIT_SPELLINGS = {"training": "train", "val": "validation", "valid": "validatio
 Microns = Annotated[
     float, BeforeValidator(lambda text: str(text).replace(",", ".")), Field(ge=0.01, le=100, allow_inf_nan=False)
 ]
-PathText = Annotated[str, BeforeValidator(lambda text: str(text).replace("\\", "/")), Field(pattern=r"^[^\x00]+$")]
+
+
+def _possible(path: str) -> str:
+    if "\0" in path or any(len(part) > 255 for part in path.split("/")):
+        raise ValueError("No file can have that name")
+    return path
+
+
+PathText = Annotated[
+    str,
+    BeforeValidator(lambda text: str(text).replace("\\", "/")),
+    Field(pattern=r"^[^\x00]+$"),
+    AfterValidator(_possible),
+]
 
 
 class Row(BaseModel):

@@ -46,5 +46,5 @@ def record_timings(folder: Path, scoring: float) -> None:
 
 def end(folder: Path) -> None:
     """Remove what only an unfinished run needs, and let other processes in."""
-    remove(folder, "state*.npz", PARTS)
+    remove(folder, "state.npz", "state-*.npz", PARTS)
     release()

@@ -27,7 +27,7 @@ from ..patches.sources import Source, cohort_source, folder_source, is_patch_fol
 from ..scoring.confusion import by_class, confusion, estimates, overall
 from ..scoring.regions import Probabilities
 from ..scoring.statistics import Estimate
-from ..scoring.stored import PARTS
+from ..scoring.stored import PARTS, SCORES_FILE
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.pairing import split_named
@@ -123,10 +123,11 @@ def score_patches(
     mistakes = worst_mistakes(scores[scores["split"] == split])
     examples = source.examples(mistakes, classes)
     save_arrays(out / "mistakes.npz", {"pixels": [examples.read(number)[0] for number in range(examples.count)]})
-    write_table(out / "scores.parquet", scores)
+    write_table(out / SCORES_FILE, scores)
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
     tested = set(scores.loc[scores["split"] == "test", "slide"].unique())
     notes = [*notes, *corrected_note([name for name in source.corrected if name in tested])]
+    notes += [f"It predicted in {model.precision}."] * (model.precision != "float32")
     generated = source.generated or model.card.generated
     Classified(
         classes=classes,
@@ -171,6 +172,7 @@ def _folder_for(card: "Card", path: Path) -> Source:
 def _cohort_for(card: "Card", path: Path) -> Source:
     cohort = Cohort.load(path).tested()
     refuse(cohort.path, check_slides(cohort))
+    card.scale.check(labelled.slide for labelled in cohort)
     return cohort_source(cohort, card.size, card.scale)
 
 
@@ -233,7 +235,7 @@ def load_classified(folder: Path) -> ClassifierResults:
     """Read what `score_patches` wrote."""
     if not (folder / CLASSIFIED_FILE).exists():
         raise WsilabError(f"The classifier in {folder} has not finished, so there is nothing to report yet.")
-    facts, scores = Classified.load(folder / CLASSIFIED_FILE), pd.read_parquet(folder / "scores.parquet")
+    facts, scores = Classified.load(folder / CLASSIFIED_FILE), pd.read_parquet(folder / SCORES_FILE)
     scores = scores[scores["split"] == facts.split]
     with saved_arrays(folder / "mistakes.npz") as saved:
         return ClassifierResults(facts, scores, worst_mistakes(scores), saved["pixels"])

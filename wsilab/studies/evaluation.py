@@ -15,7 +15,7 @@ from ..core.errors import WsilabError, refuse
 from ..core.files import relative, remove, write_json
 from ..core.locks import locked
 from ..scoring.metrics import MEASURED, measure
-from ..scoring.stored import PARTS, read_scores
+from ..scoring.stored import PARTS, SCORES_FILE, read_scores
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from .folder import Scored, SlideFacts, check_free, refuse_changes
@@ -32,6 +32,7 @@ class Evaluation(Scored):
     """A finished evaluation."""
 
     model: str  # its fingerprint
+    precision: str
     scale: Scale
     region: int
     validated: bool  # whether some of the slides chose the model's epoch
@@ -47,14 +48,15 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
     tested = cohort.tested()
     refuse_seen(model, tested, list(tested.slides))
     refuse(cohort.path, check_slides(tested))
-    for labelled in tested:
-        model.card.scale.of(labelled.slide)
+    tested.require_scorable(tested.slides)
+    model.card.scale.check(labelled.slide for labelled in tested)
     started = Evaluation(
         cohort=relative(cohort.path, out),
         generated=cohort.generated or model.card.generated,
         slides={labelled.name: SlideFacts.of(labelled) for labelled in tested},
         splits=dict.fromkeys(tested.slides, "test"),
         model=model.fingerprint,
+        precision=model.precision,
         scale=model.card.scale,
         region=model.card.size // 2,
         validated=any(labelled.fingerprints()[0] in model.card.validated_on for labelled in tested),
@@ -68,11 +70,11 @@ def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> di
     from wsilab.models.prediction import score_slides
 
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
-    refuse_changes(
-        out,
-        "evaluation",
-        ["The model or the slides differ."] * ((before.model, before.slides) != (started.model, started.slides)),
-    )
+    differs = any(getattr(before, fact) != getattr(started, fact) for fact in ("model", "precision", "slides"))
+    refuse_changes(out, "evaluation", ["The model, its precision or the slides differ."] * differs)
+    if before.metrics and all((out / name).exists() for name in (SCORES_FILE, "metrics.json")):
+        before.model_copy(update={"cohort": started.cohort}).save(out / EVALUATION_FILE)
+        return before.metrics
     started.save(out / EVALUATION_FILE)
     score_slides(model, tested, started.splits, out)
     metrics = measure(read_scores(out, "test", MEASURED))

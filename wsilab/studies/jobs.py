@@ -34,7 +34,9 @@ class Link:
     @property
     def environment(self) -> dict[str, str]:
         """The whole environment for the job's process."""
-        inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in ("MPLBACKEND", "JPY_SESSION_NAME")
+        }
         return {**inherited, PLAIN_PROGRESS: "1", "PYTHONSAFEPATH": "1", **self.variables}
 
 

@@ -6,6 +6,7 @@
 __all__ = ['PARAMETERS', 'Request', 'read_parameters', 'read_classifier_parameters', 'read_study_request']
 
 # %% ../../nbs/studies/parameters.ipynb #c02
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,8 +45,8 @@ def _check_names(namespace: Mapping[str, Any], known: Sequence[str]) -> None:
 
 
 def _tune_kernel(namespace: Mapping[str, Any], settings: Training) -> None:
-    """Under papermill, nobody else uses this kernel."""
-    if _from_papermill(namespace) and settings.batch_size > 1:
+    """Under papermill nobody else uses this kernel, unless its output is being run again in JupyterLab."""
+    if _from_papermill(namespace) and settings.batch_size > 1 and "JPY_SESSION_NAME" not in os.environ:
         prefer_onednn()
 
 

@@ -172,6 +172,7 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     index = index_patches(cohort, size=size, stride=stride, downsample=downsample)
     pixels = class_pixels(cohort, size=size, stride=stride, downsample=downsample)
     splits = stored.splits if stored else _splits(cohort, pixels, settings)
+    cohort.require_scorable(name for name, split in splits.items() if split == "test")
     index["split"] = index["slide"].map(splits).astype(pd.CategoricalDtype(SPLITS))
     if stored:
         return Plan(stored.model_copy(update={"cohort": relative(cohort.path, out)}), cohort, index, joined=True)

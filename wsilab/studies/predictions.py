@@ -6,9 +6,7 @@
 __all__ = ['Draw', 'Options', 'Prediction', 'open_slides', 'check_fit', 'predict_once', 'predict_on_cluster', 'write_predictions']
 
 # %% ../../nbs/studies/predictions.ipynb #c02
-import glob
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -18,7 +16,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.errors import WsilabError, listed
-from ..core.files import digest, file_name, relative
+from ..core.files import digest, file_name
 from ..core.locks import locked
 from ..core.records import Record
 from ..core.tables import write_table
@@ -33,6 +31,11 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/studies/predictions.ipynb #c03
 _RECORDS = ".predictions"
+_FILES = (  # what either kind of model may write for a slide
+    *("{}.classes.tif", "{}.regions.csv", "detections/{}.csv"),
+    *("{}.classes.png", "{}.smoothed.png", "{}.overview.png", "{}.legend.csv", "{}.cells.csv"),
+    *("{}.geojson", "{}.probability.ome.tif"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,7 @@ class Prediction(Record):
     summary: str
     score: float  # cancer's highest probability
     largest_lesion_mm: float
+    damaged: bool  # whether some of it could not be read
 
 
 def open_slides(paths: Sequence[Path], mpp: float | None) -> list[Slide]:
@@ -69,15 +73,8 @@ def open_slides(paths: Sequence[Path], mpp: float | None) -> list[Slide]:
 def check_fit(model: "Model", slides: Sequence[Slide], options: Options) -> None:
     """Refuse slides that the model cannot read at its scale, and options that are not for its kind."""
     if model.card.answers == "pixels" and options.smoothing != Smoothing():
-        raise WsilabError("The model is a U-Net. --smooth and --min-region are for a patch classifier.")
-    for slide in slides:
-        downsample = model.card.scale.of(slide)
-        if slide.mpp and not model.card.scale.mpp:
-            warnings.warn(
-                f"The model's µm/px is not known, so {slide.name} is read at downsample {downsample:g}. "
-                f"That is right only if it was trained at {slide.mpp * downsample:.3g} µm/px.",
-                stacklevel=1,
-            )
+        raise WsilabError("The model is a U-Net. --smooth and --min-cells are for a patch classifier.")
+    model.card.scale.check(slides)
 
 # %% ../../nbs/studies/predictions.ipynb #c05
 Draw = Callable[["Model", Slide, dict[str, ClassMap], Path], None]  # saves a picture of a classifier's maps
@@ -101,6 +98,10 @@ def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Dr
     return f"{listed(counts)} cells", score, longest
 
 
+def _files(out: Path, name: str) -> tuple[str, ...]:
+    return tuple(file for form in _FILES if (out / (file := form.format(name))).exists())
+
+
 def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> str:
     """Write a slide's files in `out`, unless this very work is there. Return a line about it."""
     name = file_name(slide.name)
@@ -110,10 +111,18 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
     )
     with locked(path.with_suffix(".lock")):
         before = Prediction.load(path) if path.exists() else None
-        if before and before.work == work and all((out / file).exists() for file in before.files):
+        if (
+            before
+            and before.work == work
+            and not before.damaged
+            and all((out / file).exists() for file in before.files)
+        ):
             return f"{before.summary} (done before)"
         if before and before.pixels != slide_fingerprint(slide.path):
             raise WsilabError(f"{out} holds the prediction of another slide named {slide.name}. Choose another folder.")
+        if not (begun := path.with_suffix(".begun")).exists() and (taken := _files(out, name)):
+            raise WsilabError(f"{out} already holds {listed(taken)}, which is no prediction. Choose another folder.")
+        begun.touch()
         path.unlink(missing_ok=True)
         summary, score, longest = _predict(model, slide, out, options, draw)
         millimetres = longest * (slide.mpp or math.nan) / 1000
@@ -124,22 +133,16 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
                 f"largest lesion {millimetres:.2f} mm" if slide.mpp else "no size of lesion, since it states no µm/px"
             )
             summary += f"; score {score:.3f}, {size}"
-        files = tuple(
-            sorted(
-                relative(file, out)
-                for place in ("", "detections/")
-                for file in out.glob(f"{place}{glob.escape(name)}.*")
-            )
-        )
         Prediction(
             slide=slide.name,
             pixels=slide_fingerprint(slide.path),
             model=model.fingerprint,
             work=work,
-            files=files,
+            files=_files(out, name),
             summary=summary,
             score=score,
             largest_lesion_mm=millimetres,
+            damaged=slide.damage_seen,
         ).save(path)
     return summary
 
@@ -169,5 +172,5 @@ def write_predictions(out: Path) -> None:
     """Write `predictions.csv`, with a row for each slide that has been predicted into `out`."""
     with locked(out / _RECORDS / ".lock"):
         records = [Prediction.load(path) for path in sorted((out / _RECORDS).glob("[!.]*.json"))]
-        table = pd.DataFrame(map(dict, records), columns=["slide", "score", "largest_lesion_mm", "model"])
+        table = pd.DataFrame(map(dict, records), columns=["slide", "score", "largest_lesion_mm", "damaged", "model"])
         write_table(out / "predictions.csv", table)

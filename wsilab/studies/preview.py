@@ -52,6 +52,9 @@ def cautions(study: Study, arms: Sequence[Arm]) -> Iterator[str]:
                 "7:1:1 would give it more" if cancer < arm.total // 9 else "A smaller `stride` allows a larger total"
             )
             yield f"{arm.name} gets only {cancer:,} cancer patches of {arm.total:,}. {remedy}."
+    slides = list(study.slides.values())
+    if not any(one.given_split for one in slides) and len({one.patient for one in slides}) == len(slides):
+        yield "Each slide counts as a patient of its own. If one person has several, the split flatters the models."
     for split, loss in {"test": "most metrics are undefined", "validation": "they cannot show what is missed"}.items():
         slides = [study.slides[name] for name in study.slides if study.splits[name] == split]
         if slides and not any(slide.has_cancer for slide in slides):

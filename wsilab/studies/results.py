@@ -30,9 +30,8 @@ from ..scoring.maps import CoarseMap
 from ..scoring.metrics import METRICS, curves
 from ..scoring.patients import Patients
 from ..scoring.stored import SCORING_FILE, Scoring, read_scores
-from ..slides.cohort import Cohort, Scale
+from ..slides.cohort import Scale, still_there
 from ..slides.labelled import LabelledSlide
-from ..slides.slide import slide_fingerprint
 from wsilab.studies.folder import (
     ERROR_FILE,
     RESULT_FILE,
@@ -128,12 +127,8 @@ class Results(Generic[Facts]):
     @cached_property
     def slides(self) -> dict[str, LabelledSlide]:
         """The test slides that are still where they were, and unchanged."""
-        try:
-            cohort = Cohort.load(self.folder.resolve() / self.facts.cohort)
-        except WsilabError:
-            return {}
-        found = [cohort[name] for name in self.tested if name in cohort.slides]
-        return {one.name: one for one in found if slide_fingerprint(one.path) == self.facts.slides[one.name].pixels}
+        prints = {name: self.facts.slides[name].pixels for name in self.tested}
+        return {one.name: one for one in still_there(self.folder.resolve() / self.facts.cohort, prints) or ()}
 
 # %% ../../nbs/studies/results.ipynb #c05
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

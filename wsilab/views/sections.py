@@ -43,7 +43,7 @@ def show_notes(page: Page, results: Results[Scored]) -> None:
     if damage := [f"{name} ({share:.1%})" for name, share in results.damage().items()]:
         page.note(f"Part of what is labelled lies on damaged tiles, and is not scored: {listed(damage)}.")
     if lost := [name for name in results.tested if name not in results.slides]:
-        page.note(f"No tissue is shown for {listed(lost)}: the cohort {results.facts.cohort} has moved or changed.")
+        page.note(f"No tissue is shown for {listed(lost)}: the cohort has moved or changed.")
 
 
 def draw_curves(results: Results[Scored], axes: Iterable[Axes]) -> pd.DataFrame:

@@ -19,11 +19,11 @@ from ..core.errors import WsilabError
 from ..core.palette import line_colours
 from ..patches.counting import Grid
 from ..scoring.confusion import by_class
-from ..slides.cohort import Scale, read_cohort
+from ..scoring.stored import SCORES_FILE
+from ..slides.cohort import Scale, still_there
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES
 from ..slides.raster import Pixels
-from ..slides.slide import slide_fingerprint
 from ..studies.analysis import Analysis
 from ..studies.classified import CLASSIFIED_FILE, load_classified
 from ..studies.evaluation import EVALUATION_FILE, load_evaluation
@@ -71,12 +71,11 @@ class Subject:
 
 def _found(path: Path, splits: Mapping[str, str], prints: Mapping[str, str], *grid: Any) -> dict[str, Any]:
     """Return the `slides` and `makers` of what is still at `path`, with the splits that were scored."""
-    try:
-        cohort = read_cohort(path)[0]  # a problem with one slide need not hide the others
-    except WsilabError:
+    if not (cohort := still_there(path, {name: prints.get(name, "") for name in splits})):
         return {"slides": {}, "makers": {}, "source": path}
-    same = [one for one in cohort if one.name in splits and slide_fingerprint(one.path) == prints.get(one.name)]
-    slides = {one.name: replace(one, split=splits[one.name]) for one in sorted(same, key=lambda one: splits[one.name])}
+    slides = {
+        one.name: replace(one, split=splits[one.name]) for one in sorted(cohort, key=lambda one: splits[one.name])
+    }
     return {"slides": slides, "makers": cohort_layers(cohort, *grid), "source": path}
 
 
@@ -109,7 +108,7 @@ def _of_runs(results: Results[Scored], finding: str, featured: Sequence[str] = (
 
 def _of_classifier(folder: Path) -> Subject:
     results = load_classified(folder)
-    facts, everything = results.facts, pd.read_parquet(folder / "scores.parquet")
+    facts, everything = results.facts, pd.read_parquet(folder / SCORES_FILE)
 
     def scores(name: str, split: str) -> pd.DataFrame:
         rows = everything[everything["split"] == split]
