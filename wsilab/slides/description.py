@@ -59,7 +59,7 @@ class Description(BaseModel):
 def read_description(path: Path) -> tuple[Description, Legend]:
     """Read `cohort.yaml`. A study's three classes come out in one fixed order, others in the file's."""
     given = {name: value for name, value in read_yaml(path).items() if value is not None}
-    check_format(int(found) if (found := str(given.get("format"))).isdecimal() else FORMAT, path)
+    check_format(int(found[:9]) if (found := str(given.get("format"))).isdecimal() else FORMAT, path)
     told = validated(Description, given, path, "key")
     spelt = tuple(name.lower() if name.lower() in (*STUDY_CLASSES, "unknown") else name for name in told.classes)
     classes = STUDY_CLASSES if set(spelt) == set(STUDY_CLASSES) else spelt

@@ -31,7 +31,7 @@ Microns = Annotated[
 
 
 def _possible(path: str) -> str:
-    if "\0" in path or any(len(part) > 255 for part in path.split("/")):
+    if any(len(part) > 255 for part in path.split("/")):
         raise ValueError("No file can have that name")
     return path
 
