@@ -33,15 +33,15 @@ from .wording import number
 # %% ../../nbs/views/page.ipynb #c04
 GENERATED = "This rests on generated slides. It shows how wsilab works, and says nothing about real tissue."
 _CSS = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 58rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.05rem; color: #666; font-weight: 600 } h2 { font-size: 1.25rem; margin-top: 2.5rem }
 .finding { border-left: 5px solid #0072B2; background: #f1f7fb; padding: .2rem 1.2rem }
 .finding strong { font-size: 1.45rem; line-height: 1.25 }
 .note { border-left: 5px solid #E69F00; background: #fdf6e7; padding: .5rem 1.2rem; white-space: pre-line }
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem 1rem; font-size: .85rem }
 figure { margin: 1.5rem 0; overflow-x: auto } figcaption { color: #555; font-size: .875rem; margin-top: .4rem }
-table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #ddd }
+table { border-collapse: collapse; font-size: .85rem; font-variant-numeric: tabular-nums }
+td { white-space: nowrap } th, td { padding: .25rem .45rem; text-align: right; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 """
 

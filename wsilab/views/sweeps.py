@@ -16,6 +16,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ..core.palette import SERIES, line_colours
 from ..scoring.metrics import METRICS
+from ..scoring.statistics import FEWEST
 from ..slides.legend import STUDY_CLASSES
 from ..studies.analysis import Analysis
 from ..studies.folder import Study
@@ -69,7 +70,7 @@ def _plot_background(table: pd.DataFrame, reference: str, ax: Axes) -> None:
     ax.set(xlabel="background, as a share of the patches", xlim=(-0.04, 1))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     if ax.containers:
-        ax.legend()
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
 def show_mixes(page: Page, analysis: Analysis) -> None:
@@ -85,6 +86,7 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
         right.plot(table["validation"], table["distribution"], "o", color="black", fillstyle="none", label="validation")
     right.set(xlabel=name, ylim=(len(table) - 0.5, -0.5))
     right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    right.locator_params(axis="x", nbins=5)
     right.grid(axis="y", color="#eee")
     caption = (
         f"{name[0].upper()}{name[1:]} against the mix, as means over seeds with one standard deviation. Where "
@@ -94,10 +96,11 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
     if best is None:
         return page.text(f"No mix is recommended: there is no validation {name}, and the test slides must not choose.")
     seeds, patients = analysis.basis
+    tentative = ", on too little to be sure" * (min(seeds, patients) < FEWEST)
     page.text(
-        f"Recommended: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the validation "
-        f"slides, {counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's folder, this "
-        "trains it again:"
+        f"Recommended{tentative}: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the "
+        f"validation slides, {counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's "
+        "folder, this trains it again:"
     )
     page.text(training_command(analysis.results.facts, best), "pre")
 
