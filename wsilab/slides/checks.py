@@ -23,6 +23,8 @@ def check_slides(cohort: Cohort) -> list[str]:
             labelled.holds(cohort.classes[0])  # reads the labels in full
         except WsilabError as problem:
             problems.append(str(problem))
+    if len(problems) > 3 and not any(labelled.legend.meanings for labelled in cohort):  # a draft, as `init` left it
+        return [f"`classes` names no label yet, and {len(problems)} files cannot be read. The first: {problems[0]}"]
     if any(scales.values()) and (lacking := [name for name, mpp in scales.items() if not mpp]):
         problems.append(f"No µm/px is known for {listed(lacking)}, as it is for the other slides. Give their `mpp`.")
     return problems

@@ -97,7 +97,7 @@ def _notes(found: Sequence[Found], table: pd.DataFrame, survey: _Survey, meaning
     if any(one.masks and one.outlines for one in found):
         yield "Where a slide has both a mask and outlines, the mask is used."
     if unnamed := [label for label in (*survey.values, *survey.names) if label_key(label) not in meanings]:
-        yield f"To do: in cohort.yaml, say what these mean: {listed(unnamed)}."
+        yield f"To do: in cohort.yaml, say what these mean: {listed(sorted(unnamed))}."
     blank = [one for one, labels in zip(found, table["labels"], strict=True) if not labels]
     if several := [one.name for one in blank if one.masks or one.outlines]:
         yield f"To do: in slides.csv, choose among the label files of {listed(several)}."
