@@ -80,7 +80,8 @@ def show_curves(page: Page, results: Results[Scored]) -> None:
 def _shown_runs(results: Results[Scored]) -> pd.DataFrame:
     runs = results.runs.assign(sharing=results.runs.groupby("seed")["seed"].transform("size"))
     chosen = runs.sort_values(["sharing", "seed"], ascending=[False, True]).drop_duplicates("distribution").sort_index()
-    titles = chosen["distribution"] + ", seed " + chosen["seed"].astype(str) if len(runs) > 1 else "prediction"
+    seed = ",\nseed " if chosen["distribution"].str.len().max() > 12 else ", seed "
+    titles = chosen["distribution"] + seed + chosen["seed"].astype(str) if len(runs) > 1 else "prediction"
     return chosen.assign(title=titles)
 
 
