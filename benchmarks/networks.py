@@ -22,6 +22,7 @@ from wsilab.models.training import Recipe, train
 from wsilab.models.unet import UNet
 from wsilab.patches.batches import ordered_batches, windows
 from wsilab.slides.cohort import Scale
+from wsilab.slides.demo import demo_cohort
 from wsilab.slides.legend import CANCER, STUDY_CLASSES, UNKNOWN
 from wsilab.slides.raster import _cache
 from wsilab.studies.jobs import Link
@@ -67,11 +68,11 @@ def _alike(mine, theirs):
 
 
 def segment():
-    """The paper's U-Net, 16 channels wide, at 2 µm/px."""
-    network, rng = NARROW.build(3, seed=1), np.random.default_rng(0)
-    network.set_weights(
-        [rng.normal(0, (2 / one[..., 0].size) ** 0.5, one.shape) * (one.ndim > 1) for one in network.get_weights()]
-    )
+    """The paper's U-Net, 16 channels wide, at 2 µm/px. It is trained briefly, or it would find only specks."""
+    network, demo = NARROW.build(3, seed=1), Cohort.load(demo_cohort())
+    rows = index_patches(demo, size=32, downsample=2).groupby("category").sample(400, random_state=0)
+    examples, none = (windows(demo, part, 32, demo.scale(2)) for part in (rows, rows[:0]))
+    ours(lambda _: train(network, examples, none, Recipe(steps=300, batch_size=8, learning_rate=1e-3), seed=1))(FOLDER)
     np.savez(weights := FOLDER / "unet.npz", *network.get_weights())
     card = Card(
         classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=NARROW.reach, multiple=16

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import shapely
 import tifffile
+from numpy.typing import NDArray
 
 from ..core.files import writing
 from ..core.threads import ahead
-from ..patches.areas import rectangles_in
 from .maps import pooled
 from ..slides.raster import Pixels, Raster
 
@@ -25,19 +25,44 @@ from ..slides.raster import Pixels, Raster
 _TILE = 512
 
 
+def _edges(inside: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return the level edges between the inside and the rest, from corner to corner, as (edge, end, x and y)."""
+    sides = np.diff(np.pad(inside, 1).view(np.int8), axis=0)  # 1 where the inside lies below, and -1 where above
+    rows, columns = np.nonzero(np.diff(sides, axis=1))
+    starts = np.flatnonzero(sides[rows, columns + 1])
+    corners = np.stack([columns, rows], axis=1)
+    return np.stack([corners[starts], corners[starts + 1]], axis=1)
+
+
+def _pieces(inside: NDArray[np.bool_], top: int) -> NDArray[np.object_]:
+    """Return the polygons of a band's pixels."""
+    if not inside.any():
+        return np.empty(0, object)
+    edges = np.concatenate([_edges(inside), _edges(inside.T)[..., ::-1]]) + np.array([0, top])
+    faces = shapely.get_parts(shapely.polygonize(shapely.linestrings(edges)))  # the holes are among them
+    corners, owners = shapely.get_coordinates(faces, return_index=True)
+    pixels = ((corners[:, 1] - top) * (inside.shape[1] + 1) + corners[:, 0]).astype(np.intp)
+    firsts = np.minimum.reduceat(pixels, np.flatnonzero(np.diff(owners, prepend=-1)))
+    return faces[inside[np.divmod(firsts, inside.shape[1] + 1)]]
+
+
 def traced(classes: Raster, names: Mapping[int, str], downsample: float) -> Iterator[tuple[str, shapely.Polygon]]:
     """Yield the name and level-0 outline of each connected piece of the classes in `names`."""
-    width, height = classes.size
-    held = {number: list[shapely.Polygon]() for number in names}
-    for top in range(0, height, _TILE):
-        bottom = min(top + _TILE, height)
-        runs = rectangles_in(classes.read(0, top, width, bottom - top), top)
-        for number, name in names.items():
-            boxes = shapely.box(*runs[runs[:, 4] == number, :4].T)
-            pieces = shapely.get_parts(shapely.union_all([*held[number], shapely.union_all(boxes)]))
-            held[number] = [piece for piece in pieces if piece.bounds[3] == bottom < height]
-            for piece in (piece for piece in pieces if not piece.bounds[3] == bottom < height):
-                yield name, shapely.transform(piece.simplify(0), lambda points: points * downsample)
+    (width, height), held = classes.size, {number: np.empty(0, object) for number in names}
+
+    def band(top: int) -> list[NDArray[np.object_]]:
+        numbers = classes.read(0, top, width, min(_TILE, height - top))
+        return [_pieces(numbers == number, top) for number in names]
+
+    for top, found in zip(range(0, height, _TILE), ahead(band, range(0, height, _TILE)), strict=True):
+        for (number, name), pieces in zip(names.items(), found, strict=True):
+            if len(held[number]):
+                touching = shapely.bounds(pieces)[:, 1] == top
+                joined = shapely.union(shapely.multipolygons(held[number]), shapely.MultiPolygon([*pieces[touching]]))
+                pieces = np.concatenate([shapely.get_parts(joined), pieces[~touching]])
+            goes_on = (shapely.bounds(pieces)[:, 3] == top + _TILE) & (top + _TILE < height)
+            held[number] = pieces[goes_on]
+            yield from ((name, one) for one in shapely.transform(pieces[~goes_on], lambda points: points * downsample))
 
 # %% ../../nbs/scoring/exports.ipynb #c08
 def tiles_of(raster: Raster) -> Iterator[Pixels]:
