@@ -13,16 +13,17 @@ import tifffile
 from making import TINY, small_cohort
 from making_slides import MPP, real_data
 from racing import FOLDER, HERE, ours, peer, race
+from scipy import ndimage
 
 from wsilab import Cohort, Slide, index_patches
 from wsilab.core.machine import has_bfloat16, onednn_by_default
+from wsilab.models.backend import keras
 from wsilab.models.resnet import _PARTS, resnet18
 from wsilab.models.saved import Card, Model
 from wsilab.models.training import Recipe, train
 from wsilab.models.unet import UNet
-from wsilab.patches.batches import ordered_batches, windows
+from wsilab.patches.batches import Examples, ordered_batches, windows
 from wsilab.slides.cohort import Scale
-from wsilab.slides.demo import demo_cohort
 from wsilab.slides.legend import CANCER, STUDY_CLASSES, UNKNOWN
 from wsilab.slides.raster import _cache
 from wsilab.studies.jobs import Link
@@ -67,12 +68,24 @@ def _alike(mine, theirs):
     return np.abs(mine - theirs).mean() < 0.02 * theirs.std() + 0.002 < 0.3 * theirs.std()
 
 
+def _taught(plan):
+    """Teach a network to tell dark tissue from pale, so that it finds lesions and not only specks."""
+    pixels = Slide(SLIDE).read(0, 0, 1024, 1024, downsample=8)
+    shade = ndimage.gaussian_filter(pixels.mean(axis=2), 6)
+    classes = np.uint8([1, 2, 0])[np.digitize(shade, np.quantile(shade, [0.25, 0.6]))]
+    places = [np.s_[y : y + 32, x : x + 32] for y in range(0, 1024, 32) for x in range(0, 1024, 32)]
+    examples, network = Examples(len(places), lambda n: (pixels[places[n]], classes[places[n]])), plan.build(3, seed=1)
+    for layer in network.layers:
+        if layer.weights:  # the paper's own start is too faint for a narrow network
+            layer.kernel.assign(keras.initializers.HeNormal(seed=1)(layer.kernel.shape))
+    recipe = Recipe(steps=384, batch_size=8, learning_rate=2e-3, schedule=True)
+    ours(lambda _: train(network, examples, replace(examples, count=0), recipe, seed=1))(FOLDER)
+    return network
+
+
 def segment():
-    """The paper's U-Net, 16 channels wide, at 2 µm/px. It is trained briefly, or it would find only specks."""
-    network, demo = NARROW.build(3, seed=1), Cohort.load(demo_cohort())
-    rows = index_patches(demo, size=32, downsample=2).groupby("category").sample(400, random_state=0)
-    examples, none = (windows(demo, part, 32, demo.scale(2)) for part in (rows, rows[:0]))
-    ours(lambda _: train(network, examples, none, Recipe(steps=300, batch_size=8, learning_rate=1e-3), seed=1))(FOLDER)
+    """The paper's U-Net, 16 channels wide, at 2 µm/px."""
+    network = _taught(NARROW)
     np.savez(weights := FOLDER / "unet.npz", *network.get_weights())
     card = Card(
         classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=NARROW.reach, multiple=16
@@ -147,8 +160,12 @@ def _forget(_):
 
 
 def training():
-    """The paper's U-Net, and the compact one that `standard` uses."""
+    """The paper's U-Net."""
     _training("Training the paper's U-Net: a batch of 5 x 384 px", PAPER, 384, 5, 1, (1, 2))
+
+
+def compact_training():
+    """The U-Net that `standard` uses."""
     _training(
         "Training the compact U-Net: 10 batches of 32 x 128 px",
         UNet(widths=(24, 48, 72, 96), compact=True),

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -136,7 +136,8 @@ def many_runs() -> None:
     """Reports on copies of made-up runs, each with 100,000 test regions."""
     for seeds in (3, 100):
         with _fresh(f"A study of {2 * seeds} runs") as folder:
-            out, rng = made_up_study(folder, {"balanced": [9], "natural": [3]}), np.random.default_rng(0)
+            with redirect_stdout(None):
+                out, rng = made_up_study(folder, {"balanced": [9], "natural": [3]}), np.random.default_rng(0)
             for arm in ("balanced", "natural"):
                 first = run_folder(out, arm, 1)
                 scores = pd.read_parquet(first / "scores.parquet").sample(120_000, replace=True, random_state=0)

@@ -59,9 +59,10 @@ def by_split(cohort: Cohort, areas: pd.DataFrame) -> pd.DataFrame:
 def _damaged(slide: Slide, deep: bool) -> bool:
     with warnings.catch_warnings(action="ignore"):
         for step in slide.downsamples if deep else [slide.fitting(_SIDE)]:
-            corners = product(*(np.arange(0, side, 2048) * step for side in slide.size_at(step)))
-            if any(slide.salvage(x, y, 2048, 2048, step)[1].any() for x, y in corners):
-                return True
+            width, height = slide.size_at(step)
+            for x, y in product(range(0, width, 2048), range(0, height, 2048)):
+                if slide.salvage(x * step, y * step, min(2048, width - x), min(2048, height - y), step)[1].any():
+                    return True
     return False
 
 

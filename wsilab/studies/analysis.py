@@ -14,6 +14,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from ..core.threads import ahead
 from ..patches.sampling import Arm
 from ..scoring.metrics import MEASURED
 from ..scoring.patients import Draws, Patients
@@ -59,8 +60,9 @@ class Analysis:
     def across_runs(self, measure: Callable[[str, Result], Mapping[str, Draws]], arms: Sequence[str] = ()) -> Measures:
         """Gather `measure(folder, result)` for the runs of these arms, or of all."""
         found: dict[str, dict[str, dict[int, Draws]]] = {}
-        for folder, run in self.results.finished.items():
-            for name, draws in measure(folder, run).items() if not arms or run.arm.name in arms else ():
+        runs = [(folder, run) for folder, run in self.results.finished.items() if not arms or run.arm.name in arms]
+        for (_, run), measured in zip(runs, ahead(lambda one: measure(*one), runs), strict=True):
+            for name, draws in measured.items():
                 found.setdefault(name, {}).setdefault(run.arm.name, {})[run.seed] = draws
         return {
             name: {arm: pd.DataFrame(np.array([*runs.values()]), [*runs]) for arm, runs in each.items()}

@@ -24,6 +24,7 @@ from ..core.files import file_name
 from ..core.locks import claimed_by_another
 from ..core.markup import captioned
 from ..core.records import saved_arrays
+from ..core.threads import ahead
 from ..patches.sampling import Arm
 from ..scoring.froc import reliability
 from ..scoring.maps import CoarseMap
@@ -111,18 +112,18 @@ class Results(Generic[Facts]):
     @cached_property
     def digests(self) -> dict[str, Digest]:
         """Each run's digest, by its folder."""
-        digests = {}
-        for run in self.runs["folder"]:
-            scores = self.scores(run)
-            false = scores[scores["decision"] & ~scores["truth"]].sort_values("score", ascending=False, kind="stable")
-            digests[run] = Digest(
-                curves=curves(scores),
-                prevalence=scores["truth"].mean(),
-                false_positives=false["slide"].value_counts().reindex(self.tested, fill_value=0),
-                reliability=reliability(scores),
-                worst=false.groupby("slide").head(_WORST),
-            )
-        return digests
+        return dict(zip(self.runs["folder"], ahead(self._digest, self.runs["folder"]), strict=True))
+
+    def _digest(self, run: str) -> Digest:
+        scores = self.scores(run)
+        false = scores[scores["decision"] & ~scores["truth"]].sort_values("score", ascending=False, kind="stable")
+        return Digest(
+            curves=curves(scores),
+            prevalence=scores["truth"].mean(),
+            false_positives=false["slide"].value_counts().reindex(self.tested, fill_value=0),
+            reliability=reliability(scores),
+            worst=false.groupby("slide").head(_WORST),
+        )
 
     @cached_property
     def slides(self) -> dict[str, LabelledSlide]:
