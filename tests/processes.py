@@ -1,6 +1,7 @@
 """The command as a real process, and the processes that it leaves."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -41,6 +42,8 @@ def started(command, cwd=None, **variables):
     mark = uuid4().hex
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
     environment = {**os.environ, "WSILAB_TEST_MARK": mark, **variables}
+    # A shell has its background jobs ignore Ctrl-C, and they would hand that on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([str(word) for word in command], env=environment, **options) as process:
         process.mark = mark
         try:
