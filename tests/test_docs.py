@@ -77,7 +77,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     Path("data/demo").symlink_to(demo_cohort().parent)
     [code], names = blocks(page, "python"), {}
     exec(code, names)
-    assert names["pixels"].shape[2] == 3
+    assert names["pixels"].shape == (64, 128, 3)
+    assert page == README or names["classes"].shape == (64, 128)
     assert set(names["index"]["category"]) == {"other", "cancer", "normal", "mixed"}
 
 
