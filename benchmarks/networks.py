@@ -243,4 +243,4 @@ def fixed_cost():
         run_notebook(lab_notebook("study"), out / "study.ipynb", parameters, Link(print))
 
     bare = ours(lambda out: run_notebook(FOLDER / "bare.ipynb", out / "bare.ipynb", {}, AT_DEFAULTS))
-    race("A run's fixed cost", {"wsilab": (ours(run), 1 / 1.3)}, {"a bare notebook": bare}, lambda *_: True)
+    race("A run's fixed cost", {"wsilab": (ours(run), 1 / 1.3)}, {"a bare notebook": bare})

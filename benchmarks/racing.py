@@ -84,11 +84,12 @@ def race(
     title: str,
     mine: Mapping[str, tuple[Entrant, float]],
     rivals: Mapping[str, Entrant],
-    agree: Callable[[Any, Any], bool],
-) -> dict[str, Times]:
+    agree: Callable[[Any, Any], bool] | None = None,
+) -> None:
     """Print how each of ours, given with its target, does against the quickest rival.
 
-    A first round warms everything up, checks that the outputs agree, and picks that rival.
+    A first round warms everything up, checks that the outputs agree, and picks that rival. A rival that
+    is only a floor, and does not do the job, has no `agree`.
     """
     print(f"\n{title}", flush=True)
     if len(rivals) > 1:
@@ -96,7 +97,7 @@ def race(
     trial = {name: _once(entrant) for name, entrant in rivals.items()}
     for name, (entrant, _) in mine.items():
         output = _once(entrant)[1]
-        if differing := [rival for rival, (_, theirs) in trial.items() if not agree(output, theirs)]:
+        if differing := [rival for rival, (_, theirs) in trial.items() if agree and not agree(output, theirs)]:
             raise SystemExit(f"{name} does not agree with {', '.join(differing)}.")
     best = min(trial, key=lambda name: trial[name][0])
     entrants = {best: rivals[best], **{name: entrant for name, (entrant, _) in mine.items()}}
@@ -112,4 +113,3 @@ def race(
         print(
             f"  {times[name]}: {ratio:.2f}x; target {target:.2g}x, {'met' if ratio >= target else 'MISSED'}", flush=True
         )
-    return times

@@ -69,7 +69,6 @@ def overlapping():
         "The same, beside decoding its tiles from memory",
         {"wsilab": (ours(patches), 0.7)},
         {"decoding": ours(decode)},
-        lambda *_: True,
     )
 
 

@@ -3,10 +3,12 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 from froc_cases import MPP, random_case
-from making import stained, write_cohort, write_tiff, wsilab
+from making import blobs, stained, write_cohort, write_tiff, wsilab
 from test_models import by_colour
 
+from wsilab import load_model
 from wsilab.scoring.froc import froc_score
 from wsilab.scoring.lesions import Lesions, match
 from wsilab.scoring.maps import CoarseMap
@@ -101,3 +103,17 @@ def test_what_needs_a_scale_or_full_labels_is_left_out_with_the_reason(tmp_path)
     done = wsilab("predict", tmp_path / "model.keras", tmp_path / "ill.tif", "--out", tmp_path / "maps")
     assert "states no µm/px" in done.out
     assert pd.read_csv(tmp_path / "maps/predictions.csv")["largest_lesion_mm"].isna().all()
+
+
+def test_a_model_of_unknown_scale_is_not_guessed_at(tmp_path):
+    evaluated(tmp_path, mpp=None)
+    model, mask = tmp_path / "model.keras", blobs(256, 128)
+    cohort = write_cohort(tmp_path / "new", {"a": mask}, mpp=0.5)
+    for command, given in {"predict": cohort.with_name("a.tif"), "evaluate": cohort}.items():
+        assert "--model-mpp" in wsilab(command, model, given, "--out", tmp_path / command).err
+        assert wsilab(command, model, given, "--out", tmp_path / command, "--model-mpp", 2).status == 0
+    assert tifffile.imread(tmp_path / "predict/a.classes.tif").shape == (32, 64)
+    assert "differ" in wsilab("evaluate", model, cohort, "--out", tmp_path / "evaluate", "--model-mpp", 1).err
+    assert "positive" in wsilab("evaluate", model, cohort, "--out", tmp_path / "other", "--model-mpp", 0).err
+    load_model(model, mpp=2).save(model)
+    assert "records that it learnt at 2" in wsilab("evaluate", model, cohort, "--out", tmp_path, "--model-mpp", 1).err

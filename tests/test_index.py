@@ -43,9 +43,17 @@ def test_index_equals_a_naive_count(tmp_path_factory, width, height, size, strid
     assert listed(path, size, stride, downsample) == naive(mask, size, stride, downsample)
 
 
-def test_patches_that_straddle_chunks(tmp_path):
-    mask = blobs(4300, 2300, values=(0, 0, 0, 1, 2, 9), side=333)
-    assert listed(write_cohort(tmp_path, {"a": mask}), 384, 150) == naive(mask, 384, 150, 1)
+@pytest.mark.parametrize(("tile", "coarser", "downsample"), [(None, 1, 1), (256, 1, 1), (64, 1, 2.5), (64, 4, 1)])
+def test_large_plain_areas_hide_no_lone_pixel(tmp_path, tile, coarser, downsample):
+    stored = blobs(4300 // coarser, 2300 // coarser, 1, values=(0, 0, 1, 2, 9), side=1300 // coarser).copy()
+    for row, column in [(0, 0), (511, 511), (512, 2048), (1281, 2561), (2299, 4299)]:
+        stored[row // coarser, column // coarser] ^= 3 if stored[row // coarser, column // coarser] in (1, 2) else 9
+    mask = stored.repeat(coarser, 0).repeat(coarser, 1)
+    path = write_cohort(tmp_path, {"a": mask})
+    if tile:
+        write_tiff(tmp_path / "mask.tif", stored, tile=tile, compression="zlib")
+        (tmp_path / "slides.csv").write_text("slide,labels\na.tif,mask.tif")
+    assert listed(path, 384, 150, downsample) == naive(mask, 384, 150, downsample)
 
 
 def test_exactly_half_unknown_stays_and_one_more_goes(tmp_path):

@@ -198,6 +198,10 @@ def test_predictions_neither_replace_labels_nor_pass_for_them(unbroken, tmp_path
     for out in (tmp_path, tmp_path / "maps"):
         assert wsilab("predict", model, slides[1], "--out", out).status == 0
     assert [(one.name, len(one.outlines)) for one in pair_files(tmp_path)[0]] == [("s5", 1), ("s6", 0)]
+    (batch := tmp_path / "second batch").mkdir()
+    assert wsilab("predict", model, shutil.copy(unbroken / "cohort/s4.tif", batch), "--out", batch).status == 0
+    found, orphans = pair_files(tmp_path)
+    assert ([(one.name, len(one.outlines)) for one in found], orphans) == ([("s5", 1), ("s6", 0), ("s4", 0)], [])
 
 
 def test_a_damaged_slide_is_marked_and_never_passed_over(unbroken, tmp_path):

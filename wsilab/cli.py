@@ -36,6 +36,9 @@ _jobs = click.option(
     "--jobs", type=click.IntRange(1, 256), default=1, metavar="N", help="How many at once, sharing the cores and GPUs."
 )
 _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files.")
+_model_mpp = click.option(
+    "--model-mpp", type=float, metavar="X", help="The µm/px of the model's training patches, if it does not record it."
+)
 _precision = click.option(
     "--precision",
     type=click.Choice(["float32", "bfloat16"]),
@@ -249,13 +252,13 @@ def report(folder: Path) -> None:
     _report(folder)
 
 # %% ../nbs/cli.ipynb #c07
-def _load(path: Path, precision: str) -> "Model":
+def _load(path: Path, precision: str, mpp: float | None) -> "Model":
     from wsilab.core.machine import prefer_onednn
 
     prefer_onednn()
     from wsilab.models.saved import load_model
 
-    return load_model(path, precision)
+    return load_model(path, precision, mpp)
 
 
 @app.command()
@@ -288,6 +291,7 @@ def _load(path: Path, precision: str) -> "Model":
     help="In the smoothed map, merge pieces of fewer cells.",
 )
 @click.option("--no-crop", is_flag=True, help="Write outlines for a QuPath project that opens slides with --no-crop.")
+@_model_mpp
 @_precision
 @_scheduler
 def predict(
@@ -297,6 +301,7 @@ def predict(
     mpp: float | None,
     skip_glass: bool | None,
     no_crop: bool,
+    model_mpp: float | None,
     precision: str,
     scheduler: str | None,
     **tidying: Any,
@@ -312,7 +317,7 @@ def predict(
 
     from wsilab.views.classes import save_overview
 
-    loaded = _load(model, "float32" if scheduler else precision)
+    loaded = _load(model, "float32" if scheduler else precision, model_mpp)
     predictions.check_fit(loaded, opened, options)
     print(loaded)
     try:
@@ -347,13 +352,14 @@ def _options_again(context: click.Context, but: set[str]) -> list[str]:
 @_model
 @click.argument("source", type=_PATH, metavar="COHORT_OR_PATCH_FOLDER")
 @_out
+@_model_mpp
 @_precision
-def evaluate(model: Path, source: Path, out: Path, precision: str) -> None:
+def evaluate(model: Path, source: Path, out: Path, model_mpp: float | None, precision: str) -> None:
     """Score a model on the test split, or on everything if there is none."""
     from wsilab.slides.cohort import Cohort
     from wsilab.studies import classified, evaluation
 
-    loaded = _load(model, precision)
+    loaded = _load(model, precision, model_mpp)
     if loaded.card.answers == "patches":
         classified.evaluate_classifier(loaded, source, out)
     else:

@@ -7,15 +7,14 @@ __all__ = ['Card', 'Model', 'load_model']
 
 # %% ../../nbs/models/saved.ipynb #c02
 import hashlib
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from ..core.errors import WsilabError, unknown_name
@@ -27,6 +26,7 @@ from .converting import for_prediction
 from ..scoring.costs import Rule
 from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
+from ..slides.raster import Pixels
 
 # %% ../../nbs/models/saved.ipynb #c04
 _ENTRY = "wsilab.json"
@@ -56,7 +56,7 @@ class Model:
     card: Card
     precision: str = "float32"  # of prediction
 
-    def predict(self, pixels: NDArray[np.float32]) -> Probabilities:
+    def predict(self, pixels: Pixels) -> Probabilities:
         """Return the probabilities for a batch of RGB images, with values from 0 to 255."""
         return self._quick.predict_on_batch(pixels)
 
@@ -91,8 +91,13 @@ class Model:
                 archive.writestr(_ENTRY, self.card.model_dump_json(indent=1))
 
 
-def load_model(path: str | os.PathLike[str], precision: str = "float32") -> Model:
-    """Open a model that wsilab saved, to predict in "float32" or "bfloat16". It runs no code from the file."""
+def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: float | None = None) -> Model:
+    """Open a model that wsilab saved, to predict in "float32" or "bfloat16". It runs no code from the file.
+
+    `mpp` is the µm/px of the patches that it learnt from, for a model that does not record it.
+    """
+    if mpp is not None and not 0 < mpp < math.inf:
+        raise WsilabError(f"The model's mpp must be a positive number of µm/px, not {mpp}.")
     if precision not in ("float32", "bfloat16"):
         raise WsilabError(unknown_name("precision", precision, ["float32", "bfloat16"]))
     if precision == "bfloat16" and not has_bfloat16(gpu_in_use()):
@@ -102,6 +107,9 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32") -> Mode
     try:
         with ZipFile(path) as archive:
             card = Card.parse(archive.read(_ENTRY), path)
+        if mpp and card.scale.mpp:
+            raise WsilabError(f"{path} records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
+        card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
         return Model(keras.saving.load_model(Path(path).absolute(), compile=False, safe_mode=True), card, precision)
     except WsilabError:
         raise

@@ -19,6 +19,7 @@ from ..core.threads import ahead
 from .saved import Model
 from ..scoring.regions import Probabilities
 from ..slides.legend import UNKNOWN, ClassMap
+from ..slides.raster import Pixels
 from ..slides.slide import Slide
 from ..slides.tissue_map import TissueMap
 
@@ -66,12 +67,12 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
     (width, height), margin, downsample = tiling.tile, tiling.margin, tiling.downsample
     centre, corners = np.s_[margin : margin + height, margin : margin + width], tiling.corners()
 
-    def read(corner: tuple[int, int]) -> tuple[NDArray[np.float32] | None, NDArray[np.bool_]]:
+    def read(corner: tuple[int, int]) -> tuple[Pixels | None, NDArray[np.bool_]]:
         if tissue and not tissue.any_in(*(length * downsample for length in (*corner, width, height))):
             return None, np.ones((height, width), bool)
         x, y = ((place - margin) * downsample for place in corner)
         pixels, damaged = slide.salvage(x, y, width + 2 * margin, height + 2 * margin, downsample)
-        return pixels[None].astype(np.float32), damaged[centre]
+        return pixels[None], damaged[centre]
 
     tiles = zip(corners, ahead(read, corners, depth=1), strict=True)
     for (column, row), (pixels, unseen) in progress(tiles, f"Predicting {slide.name}", len(corners)):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from ..core.threads import ahead
@@ -25,7 +25,7 @@ from ..slides.stored import decoding
 from ..slides.vendors import over
 
 # %% ../../nbs/patches/batches.ipynb #c04
-Batch = tuple[NDArray[np.float32], ClassMap]
+Batch = tuple[Pixels, ClassMap]  # 8-bit unless restained: the network converts them
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def training_batches(
             [turned(part, way) if part.ndim else part for part in pair] for pair, way in zip(pairs, ways, strict=True)
         ]
         pixels, targets = map(np.stack, zip(*laid, strict=True))
-        return restained(pixels, stain, rng) if stain else pixels.astype(np.float32), targets
+        return restained(pixels, stain, rng) if stain else pixels, targets
 
     return ahead(batch, range(examples.count // batch_size))
 
@@ -112,6 +112,6 @@ def ordered_batches(examples: Examples, batch_size: int) -> Iterator[Batch]:
         numbers = np.minimum(np.arange(first, first + batch_size), examples.count - 1)
         pixels, targets = map(np.stack, zip(*map(examples.read, numbers), strict=True))
         targets[examples.count - first :] = UNKNOWN
-        return pixels.astype(np.float32), targets
+        return pixels, targets
 
     return ahead(batch, range(0, examples.count, batch_size))

@@ -6,22 +6,22 @@
 __all__ = ['Integers', 'MAX_PATCHES', 'Grid', 'block_counts', 'count_patches']
 
 # %% ../../nbs/patches/counting.ipynb #c02
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
-from ..core.threads import ahead
-from ..slides.legend import ClassMap
-from ..slides.raster import is_uniform
+from ..core.threads import share
+from ..slides.legend import Box, ClassMap
+from ..slides.raster import Raster
 
 # %% ../../nbs/patches/counting.ipynb #c04
 Integers = NDArray[np.int64]
 MAX_PATCHES = 50_000_000  # on one slide
-_CHUNK = 1024
+_Piece = tuple[range, range, int | None]  # rows and columns of tiles, and their one class
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,43 +42,63 @@ class Grid:
 # %% ../../nbs/patches/counting.ipynb #c06
 def block_counts(classes: ClassMap, row_edges: Integers, column_edges: Integers, n_classes: int) -> Integers:
     """Count each class between neighbouring edges, which run from 0 to the map's size: (row, column, class)."""
-    counts = np.zeros((len(row_edges) - 1, len(column_edges) - 1, n_classes), np.int64)
-    low, high = (int(classes[0, 0]),) * 2 if is_uniform(classes) else (int(classes.min()), int(classes.max()))
-    for number in range(low, min(high + 1, n_classes)):
-        if low == high:
-            counts[..., number] = np.outer(np.diff(row_edges), np.diff(column_edges))
-            continue
-        found = (classes == number).view(np.uint8)
-        bands = np.array([found[top:bottom].sum(axis=0, dtype=np.uint16) for top, bottom in pairwise(row_edges)])
-        counts[..., number] = np.add.reduceat(bands, column_edges[:-1], axis=1, dtype=np.int64)
-    return counts
+    heights, widths = np.diff(row_edges), np.diff(column_edges)
+    flat, begins = classes.ravel(), np.empty(classes.size, bool)
+    np.not_equal(flat[1:], flat[:-1], out=begins[1:])  # labels come in long runs, so we count runs and not pixels
+    begins.reshape(classes.shape)[:, column_edges[:-1]] = True
+    starts = np.flatnonzero(begins)
+    rows = starts // classes.shape[1]
+    blocks = np.repeat(np.arange(len(heights)) * len(widths), heights)[rows]
+    blocks += np.repeat(np.arange(len(widths)), widths)[starts - rows * classes.shape[1]]
+    bins = blocks * (n_classes + 1) + np.minimum(flat[starts], n_classes)  # the last is for what is unknown
+    counts = np.bincount(bins, np.diff(starts, append=len(flat)), len(heights) * len(widths) * (n_classes + 1))
+    return counts.reshape(len(heights), len(widths), -1)[..., :-1].astype(np.int64)
+
+# %% ../../nbs/patches/counting.ipynb #4b636605
+def _pieces(downs: range, alongs: range, uniform: Callable[[range, range], int | None]) -> Iterator[_Piece]:
+    """Cut a box of tiles into boxes of one class, and single tiles whose class is None."""
+    if (number := uniform(downs, alongs)) is not None or len(downs) == len(alongs) == 1:
+        yield downs, alongs, number
+        return
+    halves = ([half for half in (side[: len(side) // 2], side[len(side) // 2 :]) if half] for side in (downs, alongs))
+    for quarter in product(*halves):
+        yield from _pieces(quarter[0], quarter[1], uniform)
 
 
 def count_patches(
-    read: Callable[[int, int, int, int], ClassMap], size: tuple[int, int], grid: Grid, n_classes: int
+    classes: Raster, uniform: Callable[[Box], int | None], grid: Grid, n_classes: int
 ) -> tuple[Integers, Integers]:
     """Return the pixels of each class in each patch, as (row, column, class), and in the whole image.
 
-    `read(column, row, width, height)` gives a window of an image of `size`, in the grid's pixels.
+    `uniform` gives the class of a box of pixels' centres, if it knows that there is only one.
     """
-    lefts, tops = (grid.starts(length) for length in size)
+    lefts, tops = (grid.starts(length) for length in classes.size)
     if len(lefts) * len(tops) > MAX_PATCHES:
         raise WsilabError(f"That grid gives a slide over {MAX_PATCHES:,} patches. Use a larger stride or downsample.")
-    cuts = [np.append(np.arange(0, length, _CHUNK), length) for length in size]
-    xs, ys = (
-        np.unique(np.r_[cut, starts, starts + grid.size]) for cut, starts in zip(cuts, (lefts, tops), strict=True)
-    )
+    across, down = ([*range(0, length, side), length] for length, side in zip(classes.size, classes.tile, strict=True))
+    xs, ys = (np.unique(np.r_[cuts, starts, starts + grid.size]) for cuts, starts in ((across, lefts), (down, tops)))
+    first_column, first_row = xs.searchsorted(across), ys.searchsorted(down)  # of each tile, among the edges
     sums = np.zeros((len(ys), len(xs), n_classes), np.int64)
 
-    def count(chunk: tuple[tuple[int, int], tuple[int, int]]) -> None:
-        (top, bottom), (left, right) = chunk
-        rows, columns = ys[top : bottom + 1], xs[left : right + 1]
-        classes = read(int(columns[0]), int(rows[0]), int(columns[-1] - columns[0]), int(rows[-1] - rows[0]))
-        sums[top + 1 : bottom + 1, left + 1 : right + 1] = block_counts(
-            classes, rows - rows[0], columns - columns[0], n_classes
+    def class_of(downs: range, alongs: range) -> int | None:
+        return uniform(
+            (across[alongs.start] + 0.5, down[downs.start] + 0.5, across[alongs.stop] - 0.5, down[downs.stop] - 0.5)
         )
 
-    list(ahead(count, product(pairwise(ys.searchsorted(cuts[1])), pairwise(xs.searchsorted(cuts[0])))))
+    def count(pieces: Sequence[_Piece]) -> None:
+        for downs, alongs, number in pieces:
+            top, bottom = first_row[downs.start], first_row[downs.stop]
+            left, right = first_column[alongs.start], first_column[alongs.stop]
+            rows, columns = ys[top : bottom + 1] - ys[top], xs[left : right + 1] - xs[left]
+            blocks = sums[top + 1 : bottom + 1, left + 1 : right + 1]
+            if number is None:
+                blocks[:] = block_counts(classes.make(alongs.start, downs.start), rows, columns, n_classes)
+            elif number < n_classes:
+                np.multiply.outer(rows[1:] - rows[:-1], columns[1:] - columns[:-1], out=blocks[..., number])
+
+    pieces = list(_pieces(range(len(down) - 1), range(len(across) - 1), class_of))
+    count([piece for piece in pieces if piece[2] is not None])
+    share(count, [piece for piece in pieces if piece[2] is None])
     np.cumsum(sums, axis=0, out=sums)
     np.cumsum(sums, axis=1, out=sums)
     bands = sums[ys.searchsorted(tops + grid.size)] - sums[ys.searchsorted(tops)]

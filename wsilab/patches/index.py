@@ -19,7 +19,7 @@ from ..core.progress import progress
 from .counting import Grid, Integers, count_patches
 from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
-from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, ClassMap
+from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, Box, scaled_box
 
 # %% ../../nbs/patches/index.ipynb #c05
 CATEGORIES = (*STUDY_CLASSES, "mixed")
@@ -52,17 +52,10 @@ def slide_counts(labelled: LabelledSlide, grid: Grid, downsample: float) -> tupl
     """Return the pixels of each class in each of a slide's patches, as (row, column, class), and in all of it."""
 
     def compute() -> Sequence[Integers]:
-        classes = labelled.at_scale(downsample)
+        def uniform(box: Box) -> int | None:
+            return labelled.uniform(scaled_box(box, downsample))
 
-        def read(column: int, row: int, width: int, height: int) -> ClassMap:
-            number = classes.uniform(column, row, column + width - 1, row + height - 1)
-            return (
-                classes.read(column, row, width, height)
-                if number is None
-                else np.broadcast_to(np.uint8(number), (height, width))
-            )
-
-        return count_patches(read, classes.size, grid, len(labelled.legend.classes))
+        return count_patches(labelled.at_scale(downsample), uniform, grid, len(labelled.legend.classes))
 
     patches, whole = cached_arrays("counts", labelled, (grid.size, grid.stride, float(downsample)), compute)
     return patches, whole

@@ -21,8 +21,9 @@ def most_probable(probabilities: Probabilities) -> ClassMap:
     """Return `argmax` over the last axis, several times faster than NumPy does for a few classes."""
     best, classes = probabilities[..., 0].copy(), np.zeros(probabilities.shape[:-1], np.uint8)
     for number in range(1, probabilities.shape[-1]):
-        np.putmask(classes, probabilities[..., number] > best, number)
-        np.maximum(best, probabilities[..., number], out=best)
+        plane = probabilities[..., number].copy()
+        np.maximum(classes, (plane > best) * np.uint8(number), out=classes)
+        np.maximum(best, plane, out=best)
     return classes
 
 

@@ -10,7 +10,6 @@ import math
 import os
 import statistics
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -52,13 +51,13 @@ class Scale:
         return power if abs(downsample / power - 1) <= 0.01 else downsample
 
     def check(self, slides: Iterable[Slide]) -> None:
-        """Refuse slides that cannot be read at a model's scale, and warn if that scale is only a guess."""
+        """Refuse slides that cannot be read at a model's scale, or only by a guess."""
         if guessed := [slide for slide in slides if self.of(slide) and slide.mpp and not self.mpp]:
-            warnings.warn(
-                f"The model's µm/px is not known, so {listed((slide.name for slide in guessed), 3)} is read at "
-                f"downsample {self.downsample:g}. That is right only if it was trained at "
-                f"{(guessed[0].mpp or 0) * self.downsample:.3g} µm/px.",
-                stacklevel=1,
+            raise WsilabError(
+                f"The model's µm/px is not known, so {listed((slide.name for slide in guessed), 3)} could be read at "
+                "the wrong magnification. Give the µm/px of the patches that it learnt from with --model-mpp. If its "
+                f"own slides were scanned as {guessed[0].name} was, that is "
+                f"{(guessed[0].mpp or 0) * self.downsample:.4g}."
             )
 
 # %% ../../nbs/slides/cohort.ipynb #c06

@@ -23,41 +23,52 @@ from .tissue_map import GLASS, TISSUE, TissueMap
 
 # %% ../../nbs/slides/labelled.ipynb #c03
 _TILE = 512
-_QUICK = 16  # up to this downsample, it pays to ask first whether a tile is all one class
 
 
-def _raster(
-    slide: Slide, layers: Sequence[Labels], tissue_map: TissueMap | None, rest: tuple[int, int], downsample: float
-) -> Raster:
-    """Each of `layers` fills what those before it leave unlabelled, and `rest` what all do."""
-    size, fillers = slide.size_at(downsample), np.full(256, UNKNOWN, np.uint8)
-    fillers[[GLASS, TISSUE]] = rest
+@dataclass(frozen=True, eq=False)
+class _Layers:
+    """Each of `layers` fills what those before it leave unlabelled, and `rest` (glass, tissue) what all do."""
 
-    def centres(number: int, length: int) -> Points:
-        return (np.arange(number * _TILE, min((number + 1) * _TILE, length)) + 0.5) * downsample
+    layers: Sequence[Labels]
+    tissue_map: TissueMap | None
+    rest: tuple[int, int]
 
-    def uniform(box: Box) -> int | None:
-        for layer in layers:
+    @cached_property
+    def _fillers(self) -> ClassMap:
+        fillers = np.full(256, UNKNOWN, np.uint8)
+        fillers[[GLASS, TISSUE]] = self.rest
+        return fillers
+
+    def uniform(self, box: Box) -> int | None:
+        for layer in self.layers:
             if (number := layer.uniform(box)) != UNLABELLED:
                 return number
-        found = tissue_map.uniform(box) if tissue_map else GLASS
-        return None if found is None else int(fillers[found])
+        found = self.tissue_map.uniform(box) if self.tissue_map else GLASS
+        return None if found is None else int(self._fillers[found])
 
-    def make(along: int, down: int) -> ClassMap:
-        xs, ys = centres(along, size[0]), centres(down, size[1])
-        if downsample <= _QUICK and (number := uniform((xs[0], ys[0], xs[-1], ys[-1]))) is not None:
-            return np.broadcast_to(np.uint8(number), (len(ys), len(xs)))
-        classes = layers[0].at(xs, ys) if layers else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
-        for layer in layers[1:]:
+    def at(self, xs: Points, ys: Points) -> ClassMap:
+        classes = self.layers[0].at(xs, ys) if self.layers else np.full((len(ys), len(xs)), UNLABELLED, np.uint8)
+        for layer in self.layers[1:]:
             np.copyto(classes, layer.at(xs, ys), where=classes == UNLABELLED)
         if (unlabelled := classes == UNLABELLED).any():
-            filler = renumbered(tissue_map.at(xs, ys), fillers) if tissue_map else fillers[GLASS]
+            filler = renumbered(self.tissue_map.at(xs, ys), self._fillers) if self.tissue_map else self._fillers[GLASS]
             classes ^= unlabelled.view(np.uint8) * (filler ^ np.uint8(UNLABELLED))  # much quicker than a masked copy
         return classes
 
-    return Raster(size=size, tile=(_TILE, _TILE), fill=np.array(UNKNOWN, np.uint8), make=make)
+    def raster(self, slide: Slide, downsample: float) -> Raster:
+        size = slide.size_at(downsample)
 
+        def centres(number: int, length: int) -> Points:
+            return (np.arange(number * _TILE, min((number + 1) * _TILE, length)) + 0.5) * downsample
 
+        def make(along: int, down: int) -> ClassMap:
+            xs, ys = centres(along, size[0]), centres(down, size[1])
+            number = self.uniform((xs[0], ys[0], xs[-1], ys[-1]))
+            return self.at(xs, ys) if number is None else np.broadcast_to(np.uint8(number), (len(ys), len(xs)))
+
+        return Raster(size=size, tile=(_TILE, _TILE), fill=np.array(UNKNOWN, np.uint8), make=make)
+
+# %% ../../nbs/slides/labelled.ipynb #ff4ff405
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LabelledSlide:
     """A slide and its labels. Files are opened on first use."""
@@ -123,8 +134,15 @@ class LabelledSlide:
     @cached_property
     def at_scale(self) -> Callable[[float], Raster]:
         """A function from a downsample to the class numbers of the whole slide."""
-        layers = [layer for layer in (self.corrections, self.labels) if layer]
-        return lru_cache(maxsize=16)(partial(_raster, self.slide, layers, self.tissue_map, self.rest))
+        return lru_cache(maxsize=16)(partial(self._layers.raster, self.slide))
+
+    def uniform(self, box: Box) -> int | None:
+        """Return the class number all over a box, if it is quick to see that there is only one."""
+        return self._layers.uniform(box)
+
+    @cached_property
+    def _layers(self) -> _Layers:
+        return _Layers([layer for layer in (self.corrections, self.labels) if layer], self.tissue_map, self.rest)
 
     @cached_property
     def tissue_map(self) -> TissueMap | None:

@@ -6,12 +6,11 @@
 __all__ = ['MAX_VALUES', 'MaskFile', 'fit_mask', 'Mask']
 
 # %% ../../nbs/slides/masks.ipynb #c02
-import json
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,8 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError, listed
-from ..core.files import cache_path, fingerprint, write_text
+from ..core.files import cache_path, fingerprint
+from ..core.records import save_arrays, saved_arrays
 from ..core.threads import ahead
 from .legend import UNKNOWN, Box, ClassMap, Legend, Points, label_key, renumbered
 from .outlines import Areas
@@ -29,7 +29,7 @@ from .stored import open_stored
 
 # %% ../../nbs/slides/masks.ipynb #c04
 MAX_VALUES = 4096
-_TRANSPARENT = 1 << 24
+_TRANSPARENT, _MIXED = 1 << 24, -1
 
 
 class MaskFile:
@@ -78,36 +78,48 @@ class MaskFile:
             return [str(value), label_key(tuple(self.palette[value].tolist()))]
         return [str(value)]
 
-    @cached_property
+    @property
     def counts(self) -> dict[int, int]:
-        """The number of pixels of each value, in rising order of value. Counted once, then cached."""
-        cached = cache_path("values", f"{fingerprint(self.path)}.json")
+        """The number of pixels of each value, in rising order of value."""
+        return dict(zip(self._survey["values"].tolist(), self._survey["pixels"].tolist(), strict=True))
+
+    def uniform(self, left: float, top: float, right: float, bottom: float) -> int | None:
+        """Return the one value from one point to another, if all tiles there hold just that."""
+        across, down = self.raster.tiles_between(left, top, right, bottom)
+        places = self._survey["places"][down.start : down.stop, across.start : across.stop]
+        first = places.item(0)
+        return self._survey["values"].item(first) if first != _MIXED and (places == first).all() else None
+
+    @cached_property
+    def _survey(self) -> dict[str, Pixels]:
+        """The values, their pixels, and for each tile its one value's place among them. Made once, then cached."""
+        cached = cache_path("values", f"{fingerprint(self.path)}.npz")
         if not cached.exists():
-            counts: Counter[int] = Counter()
-            for part in ahead(self._count, self._runs()):
-                counts.update(part)
+            across, down = self.raster.tiles_between(0, 0, *self.raster.size)
+            runs = ((across[first : first + 64], row) for row in down for first in across[::64])
+            counts, sole = Counter[int](), list[int | None]()
+            for found in chain.from_iterable(ahead(lambda run: [self._count(at, run[1]) for at in run[0]], runs)):
+                for value, pixels in found.items():
+                    counts[value] += pixels
+                sole.append(value if len(found) == 1 else None)
                 self._check(len(counts))
-            write_text(cached, json.dumps(sorted(counts.items())))
-        return dict(json.loads(cached.read_text()))
+            place = {value: number for number, value in enumerate(sorted(counts))}
+            places = np.array([_MIXED if one is None else place[one] for one in sole], np.int16).reshape(len(down), -1)
+            values = np.array(list(place), self.raster.fill.dtype)
+            save_arrays(cached, {"values": values, "pixels": [counts[one] for one in place], "places": places})
+        with saved_arrays(cached) as saved:
+            return dict(saved)
 
-    def _runs(self) -> Iterator[tuple[range, int]]:
-        across, down = (-(-length // tile) for length, tile in zip(self.raster.size, self.raster.tile, strict=True))
-        return ((range(first, min(first + 64, across)), row) for row in range(down) for first in range(0, across, 64))
-
-    def _count(self, run: tuple[range, int]) -> Counter[int]:
-        (width, height), (tile_width, tile_height), counts = self.raster.size, self.raster.tile, Counter[int]()
-        for along in run[0]:
-            tile = self.raster.make(along, run[1])[: height - run[1] * tile_height, : width - along * tile_width]
-            if is_uniform(tile):
-                counts[int(tile[0, 0])] += tile.size
-                continue
-            flat = tile.ravel()  # labels come in long runs, and counting runs is quicker than counting pixels
-            starts = np.r_[0, np.flatnonzero(flat[1:] != flat[:-1]) + 1]
-            values, which = np.unique(flat[starts], return_inverse=True)
-            self._check(len(values))
-            lengths = np.bincount(which, np.diff(starts, append=flat.size)).astype(int)
-            counts.update(dict(zip(values.tolist(), lengths.tolist(), strict=True)))
-        return counts
+    def _count(self, along: int, down: int) -> dict[int, int]:
+        (width, height), (tile_width, tile_height) = self.raster.size, self.raster.tile
+        tile = self.raster.tile_at(along, down)[: height - down * tile_height, : width - along * tile_width]
+        if is_uniform(tile):
+            return {tile.item(0): tile.size}
+        flat = tile.ravel()  # labels come in long runs, and counting runs is quicker than counting pixels
+        edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
+        self._check(len(values := np.unique(runs := flat[edges[:-1]])))
+        lengths = np.bincount(values.searchsorted(runs), edges[1:] - edges[:-1]).astype(int)
+        return dict(zip(values.tolist(), lengths.tolist(), strict=True))
 
     def _check(self, values: int) -> None:
         if values > MAX_VALUES:
@@ -180,7 +192,7 @@ class Mask:
 
     def uniform(self, box: Box) -> int | None:
         """Return the class all over a box, if it is plain that there is only one."""
-        value = self._file.raster.uniform(*(side / factor for side, factor in zip(box, 2 * self._factors, strict=True)))
+        value = self._file.uniform(*(side / factor for side, factor in zip(box, 2 * self._factors, strict=True)))
         return None if value is None else int(self._classes[self._values.searchsorted(value)])
 
     def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:

@@ -76,7 +76,7 @@ class Areas:
 
     def uniform(self, box: Box) -> int | None:
         """Return the class all over a box, if no edge comes near it."""
-        if len(self._border.query(shapely.box(*(np.add(box, [-1, -1, 1, 1]))))):
+        if len(self._border.query(shapely.box(box[0] - 1, box[1] - 1, box[2] + 1, box[3] + 1))):
             return None
         return int(self.at(np.array(box[:1]), np.array(box[1:2]))[0, 0])
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .outputs import predicted_in
 from .slide import slide_name
 from .table import SPLIT_SPELLINGS, SPLITS
 from .vendors import dicom_series
@@ -65,24 +66,17 @@ def find_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _made_by_us(path: Path, ours: set[Path], top: Path) -> bool:
-    """Tell predictions and extracted patches, given their folders. The top one may hold slides too."""
-    if path.parent == top:
-        name = re.sub(r"\.(geojson|(classes|smoothed|overview|probability\.ome)\.(tif|png))$", "", path.name)
-        return name != path.name and (top / ".predictions" / f"{name}.begun").exists()
-    return not ours.isdisjoint(set(path.parents) - {top})
-
-
 def pair_files(folder: Path) -> tuple[list[Found], list[Path]]:
     """Return the slides under `folder` with their label files, and the label files that match no slide."""
     slides, labels = dict[object, Path](), defaultdict[str, list[Path]](list)
     every = list(find_files(folder))
-    ours = {path.parent for path in every if path.name in ("predictions.csv", "extraction.json")}
+    predicted = {file for parent in {path.parent for path in every} for file in predicted_in(parent)}
+    extracted = {path.parent for path in every if path.name == "extraction.json"} - {folder}
     for path in every:
         name = slide_name(path)
         if path.parent.name == "corrections":  # they are laid over labels, and are none themselves
             continue
-        if _made_by_us(path, ours, folder):
+        if path in predicted or not extracted.isdisjoint(path.parents):
             continue
         if path.suffix.lower() in _OUTLINE_SUFFIXES:  # QuPath names these a.svs.geojson
             labels[_ENDING.sub("", slide_name(Path(path.stem))).casefold()].append(path)

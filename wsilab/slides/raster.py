@@ -135,7 +135,7 @@ class Raster:
         def paste(pieces: Sequence[tuple[int, int, Any, Any]]) -> None:
             for along, down, target, source in pieces:
                 try:
-                    window[target] = self._tile(along, down)[source]
+                    window[target] = self.tile_at(along, down)[source]
                 except DamagedTileError:
                     if damaged is None:
                         raise
@@ -144,15 +144,20 @@ class Raster:
         share(paste, missing)
         return window
 
-    def uniform(self, left: float, top: float, right: float, bottom: float) -> int | None:
-        """Return the one value in a one-channel raster from one point to another, if all tiles there are uniform."""
+    def tiles_between(self, left: float, top: float, right: float, bottom: float) -> tuple[range, range]:
+        """Return the columns and rows of the tiles from one point to another, or the nearest at the edge."""
         across, down = (
             range(min(int(low), length - 1) // side, min(int(high + 1e-9), length - 1) // side + 1)
             for low, high, length, side in zip((left, top), (right, bottom), self.size, self.tile, strict=True)
         )
+        return across, down
+
+    def uniform(self, left: float, top: float, right: float, bottom: float) -> int | None:
+        """Return the one value in a one-channel raster from one point to another, if all tiles there are uniform."""
+        across, down = self.tiles_between(left, top, right, bottom)
         values = set()
         for row, along in product(down, across):
-            values.add((tile := self._tile(along, row)).item(0))
+            values.add((tile := self.tile_at(along, row)).item(0))
             if len(values) > 1 or not is_uniform(tile):
                 return None
         return int(values.pop())
@@ -169,7 +174,7 @@ class Raster:
         across = _groups(columns, self.tile[0])
         for down, part_rows, tile_rows in _groups(rows, self.tile[1]):
             for along, part_columns, tile_columns in across:
-                picked[part_rows, part_columns] = self._tile(along, down)[tile_rows].take(tile_columns, axis=1)
+                picked[part_rows, part_columns] = self.tile_at(along, down)[tile_rows].take(tile_columns, axis=1)
         return picked
 
     def channel(self, number: int, fill: int) -> "Raster":
@@ -180,6 +185,7 @@ class Raster:
 
         return Raster(size=self.size, tile=self.tile, fill=np.array(fill, self.fill.dtype), make=make)
 
-    def _tile(self, along: int, down: int) -> Pixels:
+    def tile_at(self, along: int, down: int) -> Pixels:
+        """Return a tile, from the cache if it is there. Do not change it."""
         tile = _cache.get(key := (self._key, along, down))
         return _cache.made(key, lambda: self.make(along, down)) if tile is None else tile

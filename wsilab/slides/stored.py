@@ -65,6 +65,14 @@ def decoding(path: Path, what: str = "it", error: type[WsilabError] = WsilabErro
         raise error(f"{path} is damaged or cut short: {what} cannot be decoded ({cause}). Copy it again.") from cause
 
 # %% ../../nbs/slides/stored.ipynb #c06
+_STRETCH = 1 << 14
+
+
+@lru_cache(maxsize=64)
+def _stretch(fetch: Callable[[int, int], bytes], number: int) -> bytes:
+    return fetch(number * _STRETCH, 2 * _STRETCH)
+
+
 @lru_cache(maxsize=64)
 def _decode_blank(decode: Callable[[bytes, int], Pixels], data: bytes) -> Pixels:
     tile = decode(data, 0)
@@ -93,18 +101,22 @@ def _page_reader(path: Path, page: Any) -> Callable[[int, int], list[Pixels] | N
         tile: Pixels = raw_decode(data, index, jpegtables=tables, _fullsize=tiled)[0][0]
         return tile
 
-    def read(along: int, row: int) -> list[Pixels] | None:
-        decoded = []
+    def fetch(offset: int, length: int) -> bytes:
         with path.open("rb", buffering=0) as file:
-            for index in range(row * across + along, planes * down * across, down * across):
-                with decoding(path, f"the tile in column {along}, row {row}", DamagedTileError):
-                    if not lengths[index]:
-                        return None
-                    file.seek(offsets[index])
-                    data = file.read(lengths[index])
-                    blank = tiled and len(data) * 64 < width * height <= 2**20
-                    decoded.append(_decode_blank(decode, data) if blank else decode(data, index))
-        return decoded
+            file.seek(offset)
+            return file.read(length)
+
+    def plane(index: int) -> Pixels:
+        offset, length = offsets.item(index), lengths.item(index)
+        if tiled and length * 64 < width * height <= 64 * _STRETCH:
+            number, start = divmod(offset, _STRETCH)
+            return _decode_blank(decode, _stretch(fetch, number)[start : start + length])
+        return decode(fetch(offset, length), index)
+
+    def read(along: int, row: int) -> list[Pixels] | None:
+        with decoding(path, f"the tile in column {along}, row {row}", DamagedTileError):
+            indices = range(row * across + along, planes * down * across, down * across)
+            return list(map(plane, indices)) if all(map(lengths.item, indices)) else None
 
     return read
 

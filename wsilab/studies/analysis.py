@@ -102,6 +102,11 @@ class Analysis:
         return len(self._shared), len(self.results.patients_of("validation", with_cancer=True))
 
     @property
+    def tentative(self) -> bool:
+        """Whether that is too little to go on."""
+        return min(self.basis) < FEWEST
+
+    @property
     def featured(self) -> list[str]:
         """The few arms that pictures and curves have room for."""
         names = [arm.name for arm, _ in self.results.arms]
@@ -124,17 +129,16 @@ class Analysis:
         runs = [run for run in results.finished.values() if run.arm.name in self.main_pair]
         recall = pd.Series([run.validation_metrics["recall"] for run in runs]).mean()
         own = np.sum([facts.pixels[name] for name, split in facts.splits.items() if split == "train"], axis=0)
+        validators = Patients(results.patients_of("validation"), stream=2) if results.validates else None
 
         def measure(folder: str, run: Result) -> dict[str, Draws]:
             test = results.scores(folder, "test", ("patient", "truth", "score", "normal_at_peak"))
             called = corrected_calls(test, prior_factors(run.trained_pixels, own))
             owners = results.patients.owners(test["patient"])
             counted = {CORRECTED: results.patients.calls(owners, test["truth"].to_numpy(), called)}
-            if results.validates:
+            if validators is not None:
                 theirs = results.scores(folder, "validation", ("patient", "truth", "score"))
-                counted[EQUAL_RECALL] = results.patients.at_recall(
-                    test, recall, Patients(results.patients_of("validation"), stream=2), theirs
-                )
+                counted[EQUAL_RECALL] = results.patients.at_recall(test, recall, validators, theirs)
             return {f"{name} {terms}": one[name] for terms, one in counted.items() for name in ("precision", "recall")}
 
         return self.across_runs(measure, self.main_pair)

@@ -47,6 +47,7 @@ class Classified(Record):
 
     classes: tuple[str, ...]  # the model's, then any others that the labels have
     model: str  # its fingerprint
+    precision: str = "float32"
     patches: str  # a hash
     source: str  # the cohort or folder, relative to ours
     slides: dict[str, str]  # name -> fingerprint
@@ -132,6 +133,7 @@ def score_patches(
     Classified(
         classes=classes,
         model=model.fingerprint,
+        precision=model.precision,
         patches=table_digest(patches),
         source=relative(source.path, out),
         slides=dict(patches[["slide", "slide_fingerprint"]].drop_duplicates().to_numpy().tolist()),
@@ -211,8 +213,9 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
     with locked(out / ".lock"):
         if (out / CLASSIFIED_FILE).exists():
             before = Classified.load(out / CLASSIFIED_FILE)
-            differs = (before.model, before.patches) != (model.fingerprint, table_digest(patches))
-            refuse_changes(out, "evaluation", ["The model or the patches differ."] * differs)
+            now = model.fingerprint, model.precision, table_digest(patches)
+            differs = (before.model, before.precision, before.patches) != now
+            refuse_changes(out, "evaluation", ["The model, its precision or the patches differ."] * differs)
         return score_patches(model, source, patches, out, notes)
 
 # %% ../../nbs/studies/classified.ipynb #f53a99ad

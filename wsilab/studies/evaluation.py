@@ -70,8 +70,8 @@ def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> di
     from wsilab.models.prediction import score_slides
 
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
-    differs = any(getattr(before, fact) != getattr(started, fact) for fact in ("model", "precision", "slides"))
-    refuse_changes(out, "evaluation", ["The model, its precision or the slides differ."] * differs)
+    differs = any(getattr(before, fact) != getattr(started, fact) for fact in ("model", "precision", "scale", "slides"))
+    refuse_changes(out, "evaluation", ["The model, its precision, its scale or the slides differ."] * differs)
     if before.metrics and all((out / name).exists() for name in (SCORES_FILE, "metrics.json")):
         before.model_copy(update={"cohort": started.cohort}).save(out / EVALUATION_FILE)
         return before.metrics

@@ -22,6 +22,7 @@ from ..core.records import Record
 from ..core.tables import write_table
 from ..scoring.smoothing import Smoothing
 from ..slides.legend import ClassMap
+from ..slides.outputs import RECORDS, mark, prediction_files
 from ..slides.slide import Slide, slide_fingerprint
 from .board import Board
 from .jobs import Link, run_jobs, run_process
@@ -30,14 +31,6 @@ if TYPE_CHECKING:
     from wsilab.models.saved import Model
 
 # %% ../../nbs/studies/predictions.ipynb #c03
-_RECORDS = ".predictions"
-_FILES = (  # what either kind of model may write for a slide
-    *("{}.classes.tif", "{}.regions.csv", "detections/{}.csv"),
-    *("{}.classes.png", "{}.smoothed.png", "{}.overview.png", "{}.legend.csv", "{}.cells.csv"),
-    *("{}.geojson", "{}.probability.ome.tif"),
-)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to predict. `skip_glass` is None for the model's own default."""
@@ -98,17 +91,10 @@ def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Dr
     return f"{listed(counts)} cells", score, longest
 
 
-def _files(out: Path, name: str) -> tuple[str, ...]:
-    return tuple(file for form in _FILES if (out / (file := form.format(name))).exists())
-
-
 def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> str:
     """Write a slide's files in `out`, unless this very work is there. Return a line about it."""
-    name = file_name(slide.name)
-    path, work = (
-        out / _RECORDS / f"{name}.json",
-        digest(model.identity, slide_fingerprint(slide.path), slide.mpp, asdict(options)),
-    )
+    name, pixels = file_name(slide.name), slide_fingerprint(slide.path)
+    path, work = out / RECORDS / f"{name}.json", digest(model.identity, pixels, slide.mpp, asdict(options))
     with locked(path.with_suffix(".lock")):
         before = Prediction.load(path) if path.exists() else None
         if (
@@ -118,11 +104,11 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
             and all((out / file).exists() for file in before.files)
         ):
             return f"{before.summary} (done before)"
-        if before and before.pixels != slide_fingerprint(slide.path):
+        if before and before.pixels != pixels:
             raise WsilabError(f"{out} holds the prediction of another slide named {slide.name}. Choose another folder.")
-        if not (begun := path.with_suffix(".begun")).exists() and (taken := _files(out, name)):
+        if not mark(out, name).exists() and (taken := prediction_files(out, name)):
             raise WsilabError(f"{out} already holds {listed(taken)}, which is no prediction. Choose another folder.")
-        begun.touch()
+        mark(out, name).touch()
         path.unlink(missing_ok=True)
         summary, score, longest = _predict(model, slide, out, options, draw)
         millimetres = longest * (slide.mpp or math.nan) / 1000
@@ -135,10 +121,10 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
             summary += f"; score {score:.3f}, {size}"
         Prediction(
             slide=slide.name,
-            pixels=slide_fingerprint(slide.path),
+            pixels=pixels,
             model=model.fingerprint,
             work=work,
-            files=_files(out, name),
+            files=prediction_files(out, name),
             summary=summary,
             score=score,
             largest_lesion_mm=millimetres,
@@ -170,7 +156,7 @@ def _predict_elsewhere(command: Sequence[str], name: str, link: Link) -> None:
 
 def write_predictions(out: Path) -> None:
     """Write `predictions.csv`, with a row for each slide that has been predicted into `out`."""
-    with locked(out / _RECORDS / ".lock"):
-        records = [Prediction.load(path) for path in sorted((out / _RECORDS).glob("[!.]*.json"))]
+    with locked(out / RECORDS / ".lock"):
+        records = [Prediction.load(path) for path in sorted((out / RECORDS).glob("[!.]*.json"))]
         table = pd.DataFrame(map(dict, records), columns=["slide", "score", "largest_lesion_mm", "damaged", "model"])
         write_table(out / "predictions.csv", table)

@@ -8,12 +8,12 @@ __all__ = ['Finding', 'among_few', 'cuts_finding', 'study_finding', 'evaluation_
 # %% ../../nbs/views/finding.ipynb #c02
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from ..core.errors import listed
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import FEWEST, BySeed, Estimate, Pair, differences, over_both, over_patients
+from ..scoring.statistics import BySeed, Estimate, Pair, differences, over_both, over_patients
 from ..studies.analysis import FEW_MIXES, Analysis
 from ..studies.classified import ClassifierResults
 from ..studies.evaluation import Evaluation
@@ -27,6 +27,7 @@ class Finding:
 
     headline: str
     detail: str
+    winner: str | None = None  # the arm that clearly beats all others
 
 
 def _basis(estimate: Estimate) -> str:
@@ -79,7 +80,7 @@ def among_few(arms: Mapping[str, BySeed], name: str, patients: int) -> Finding:
         claim = (
             "detects cancer better" if name.endswith("AUC") else f"has higher {name}"
         )  # the rest depend on the threshold
-        return Finding(f"The {best} mix {claim} than {beaten}.", detail)
+        return Finding(f"The {best} mix {claim} than {beaten}.", detail, best)
     if lack := too_few(lead):
         return Finding(f"No clear difference: there are {lack} to tell.", detail)
     return Finding(f"No clear difference between {best} and {rival} in {name}.", detail)
@@ -104,7 +105,7 @@ def _among_many(analysis: Analysis) -> Finding:
     if best is None:
         return Finding(f"No mix is recommended: there is no validation {name} to choose one by.", _clear_ones(found))
     seeds, patients = analysis.basis
-    if min(seeds, patients) < FEWEST:
+    if analysis.tentative:
         weak = f"That rests on only {counted(seeds, 'seed')} and {counted(patients, 'validation patient')} with cancer."
         return Finding(
             f"{best} leads on the validation patients, but that is too little to go on.", f"{weak} {_clear_ones(found)}"
@@ -154,8 +155,8 @@ def study_finding(analysis: Analysis) -> Finding:
     finding = among_few(
         {arm: draws[arm] for arm in analysis.mixes or draws}, METRICS[analysis.metric], analysis.results.cancer_patients
     )
-    if analysis.metric == "precision" and "has higher" in finding.headline:
-        return Finding(finding.headline, f"{finding.detail} {gap_sentence(analysis.gap())}")
+    if analysis.metric == "precision" and finding.winner:
+        return replace(finding, detail=f"{finding.detail} {gap_sentence(analysis.gap())}")
     return finding
 
 # %% ../../nbs/views/finding.ipynb #c13

@@ -16,7 +16,6 @@ from matplotlib.ticker import PercentFormatter
 
 from ..core.palette import SERIES, line_colours
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import FEWEST
 from ..slides.legend import STUDY_CLASSES
 from ..studies.analysis import Analysis
 from ..studies.folder import Study
@@ -96,7 +95,7 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
     if best is None:
         return page.text(f"No mix is recommended: there is no validation {name}, and the test slides must not choose.")
     seeds, patients = analysis.basis
-    tentative = ", on too little to be sure" * (min(seeds, patients) < FEWEST)
+    tentative = ", on too little to be sure" * analysis.tentative
     page.text(
         f"Recommended{tentative}: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the "
         f"validation slides, {counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's "
