@@ -135,6 +135,6 @@ class Longest:
     def among(self, shapes: Iterable[tuple[str, shapely.Polygon]]) -> Iterator[tuple[str, shapely.Polygon]]:
         """Yield `shapes` as they are."""
         for name, shape in shapes:
-            if name == self.name and math.dist(shape.bounds[:2], shape.bounds[2:]) > self.diameter:
+            if name == self.name and shape.length > 2 * self.diameter:  # or else it cannot be longer
                 self.diameter = max(self.diameter, float(pdist(shapely.get_coordinates(shape.convex_hull)).max()))
             yield name, shape

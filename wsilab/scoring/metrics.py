@@ -11,7 +11,6 @@ import math
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score, roc_curve
 
 # %% ../../nbs/scoring/metrics.ipynb #c04
 METRICS = {
@@ -34,6 +33,8 @@ def measure_calls(
     truth: NDArray[np.bool_], decision: NDArray[np.bool_], score: NDArray[np.float32]
 ) -> dict[str, float]:
     """Return all of `METRICS` but Dice, for one class against the rest."""
+    from sklearn.metrics import average_precision_score, roc_auc_score  # here, since it takes a second to load
+
     hits, true, called = (truth & decision).sum(), truth.sum(), decision.sum()
     return {
         "accuracy": ratio((truth == decision).sum(), len(truth)),
@@ -59,6 +60,8 @@ AXIS = np.linspace(0, 1, 501)
 
 def curves(regions: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
     """Return `roc`, recall at each false-positive rate of `AXIS`, and `pr`, precision at each recall of `AXIS`."""
+    from sklearn.metrics import precision_recall_curve, roc_curve
+
     truth, score = regions["truth"].to_numpy(), regions["score"].to_numpy(float)
     found = {"roc": np.full(len(AXIS), np.nan), "pr": np.full(len(AXIS), np.nan)}
     if truth.any():

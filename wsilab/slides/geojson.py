@@ -8,6 +8,7 @@ __all__ = ['is_ours', 'write_geojson']
 # %% ../../nbs/slides/geojson.ipynb #c02
 import json
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import shapely
@@ -17,6 +18,7 @@ from ..core.files import writing
 from ..core.palette import colours
 
 # %% ../../nbs/slides/geojson.ipynb #c04
+_AT_ONCE = 256
 _START = '{"type": "FeatureCollection", "features": ['
 
 
@@ -31,14 +33,19 @@ def write_geojson(
     path: Path, shapes: Iterable[tuple[str, BaseGeometry]], classes: Sequence[str], origin: tuple[float, float]
 ) -> None:
     """Write each level-0 shape with its class (or "unknown") as it comes, so that they need not fit in memory."""
-    palette = colours([*classes, "unknown"])
+    properties = {
+        name: json.dumps(
+            {"objectType": "annotation", "classification": {"name": name, "color": list(bytes.fromhex(colour[1:]))}}
+        )
+        for name, colour in colours([*classes, "unknown"]).items()
+    }
+    remaining, comma = iter(shapes), ""
     with writing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(_START)
-        for number, (name, shape) in enumerate(shapes):
-            classification = {"name": name, "color": list(bytes.fromhex(palette[name][1:]))}
-            properties = json.dumps({"objectType": "annotation", "classification": classification})
-            geometry = shapely.to_geojson(shapely.transform(shape, lambda points: points - origin))
-            file.write(
-                f'{"," * bool(number)}\n{{"type": "Feature", "properties": {properties}, "geometry": {geometry}}}'
-            )
+        while some := list(islice(remaining, _AT_ONCE)):
+            names, geometries = zip(*some, strict=True)
+            texts = shapely.to_geojson(shapely.transform(geometries, lambda points: points - origin))
+            for name, text in zip(names, texts, strict=True):
+                file.write(f'{comma}\n{{"type": "Feature", "properties": {properties[name]}, "geometry": {text}}}')
+                comma = ","
         file.write("\n]}\n")

@@ -16,10 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
-from nbclient.exceptions import DeadKernelError
 
 import wsilab
 from ..core.errors import WsilabError
@@ -89,6 +87,9 @@ class NotebookError(WsilabError):
 
 def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], link: Link) -> None:
     """Execute `source` into `executed`, passing on each line that it prints as it comes."""
+    import papermill  # here, since it takes over a second to load, and a kernel or a dry run has no use for it
+    from nbclient.exceptions import DeadKernelError
+
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     executed.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -15,7 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
-import nbformat
 import pandas as pd
 from IPython.display import display_html
 from matplotlib.figure import Figure
@@ -100,6 +99,8 @@ class Page:
 
 def make_report(notebook: str, folder: Path) -> str:
     """Execute the lab notebook `notebook` on `folder`, write what it shows to `report.html`, and return its finding."""
+    import nbformat  # here, since the notebook's own kernel loads this module too
+
     with TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
         run_job(partial(run_notebook, lab_notebook(notebook), executed, {"out": str(folder.absolute())}))
