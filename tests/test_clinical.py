@@ -114,6 +114,6 @@ def test_a_model_of_unknown_scale_is_not_guessed_at(tmp_path):
         assert wsilab(command, model, given, "--out", tmp_path / command, "--model-mpp", 2).status == 0
     assert tifffile.imread(tmp_path / "predict/a.classes.tif").shape == (32, 64)
     assert "differ" in wsilab("evaluate", model, cohort, "--out", tmp_path / "evaluate", "--model-mpp", 1).err
-    assert "positive" in wsilab("evaluate", model, cohort, "--out", tmp_path / "other", "--model-mpp", 0).err
+    assert "positive" in wsilab("evaluate", model, cohort, "--out", tmp_path / "other", "--model-mpp", 2000).err
     load_model(model, mpp=2).save(model)
     assert "records that it learnt at 2" in wsilab("evaluate", model, cohort, "--out", tmp_path, "--model-mpp", 1).err

@@ -20,8 +20,10 @@ from test_models import by_colour
 from wsilab import Cohort, WsilabError, load_model
 from wsilab.models import prediction
 from wsilab.models.backend import keras
+from wsilab.models.saved import Card, Model
 from wsilab.models.training import Recipe, train
 from wsilab.patches.batches import Examples
+from wsilab.slides.cohort import Scale
 from wsilab.slides.pairing import pair_files
 from wsilab.studies.notebooks import lab_notebook
 
@@ -200,8 +202,34 @@ def test_predictions_neither_replace_labels_nor_pass_for_them(unbroken, tmp_path
     assert [(one.name, len(one.outlines)) for one in pair_files(tmp_path)[0]] == [("s5", 1), ("s6", 0)]
     (batch := tmp_path / "second batch").mkdir()
     assert wsilab("predict", model, shutil.copy(unbroken / "cohort/s4.tif", batch), "--out", batch).status == 0
+    shutil.rmtree(tmp_path / "maps/.predictions")
+    shutil.copytree(unbroken / "out", batch, dirs_exist_ok=True)
     found, orphans = pair_files(tmp_path)
     assert ([(one.name, len(one.outlines)) for one in found], orphans) == ([("s5", 1), ("s6", 0), ("s4", 0)], [])
+    assert "from other work" in wsilab("predict", model, slides[1], "--out", tmp_path / "maps").err
+
+    cohort = write_cohort(tmp_path / "cohort", {"s6": blobs(240, 200)})
+    shutil.copytree(tmp_path / "maps", cohort.with_name("corrections"))
+    assert "prediction, not a correction" in wsilab("check", cohort).err
+
+    (tmp_path / "s6.geojson").write_text("gone over")
+    assert "s6.geojson, which is no" in wsilab("predict", model, slides[1], "--out", tmp_path, "--mpp", 1).err
+    assert (tmp_path / "s6.geojson").read_text() == "gone over"
+    assert [len(one.outlines) for one in pair_files(tmp_path)[0] if one.slide == slides[1]] == [1]
+
+
+def test_another_kind_of_model_leaves_nothing_of_the_first(unbroken, tmp_path):
+    layers = [keras.Input((None, None, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2, "softmax")]
+    card = Card(classes=("cancer", "normal"), scale=Scale(mpp=None, downsample=1), size=32, answers="patches")
+    Model(keras.Sequential(layers), card).save(classifier := tmp_path / "classifier.keras")
+    slide, out = unbroken / "cohort/s5.tif", tmp_path / "maps"
+    assert wsilab("predict", unbroken / "out/runs/natural-seed-1/model.keras", slide, "--out", out).status == 0
+    assert wsilab("predict", classifier, slide, "--out", out, "--model-mpp", 4).status == 0
+    assert not [*out.glob("s5.classes.tif"), *out.glob("*.regions.csv"), *out.glob("detections/*")]
+    assert pd.read_csv(out / "predictions.csv")["mpp"].tolist() == [4]
+    assert wsilab("extract", unbroken / "cohort", "--out", tmp_path / "patches", "--size", 32).status == 0
+    assert "--model-mpp" in wsilab("evaluate", classifier, tmp_path / "patches", "--out", tmp_path / "scored").err
+    assert "classify" in wsilab("init", tmp_path / "patches").err
 
 
 def test_a_damaged_slide_is_marked_and_never_passed_over(unbroken, tmp_path):

@@ -318,7 +318,7 @@ def predict(
     from wsilab.views.classes import save_overview
 
     loaded = _load(model, "float32" if scheduler else precision, model_mpp)
-    predictions.check_fit(loaded, opened, options)
+    predictions.check_fit(loaded, opened, options, out)
     print(loaded)
     try:
         if scheduler:

@@ -115,7 +115,9 @@ def decode_slide(
     outlined = {number: label for number, label in enumerate(card.classes) if label != card.glass}
     areas = traced(Raster.of(maps.get("smoothed", maps["classes"]), UNKNOWN), outlined, side)
     longest = Longest(cancer_class(card.classes))
-    write_geojson(out / f"{name}.geojson", longest.among(areas), card.classes, slide.origin if cropped else (0, 0))
+    write_geojson(
+        out / f"{name}.geojson", longest.among(areas), card.classes, slide.origin if cropped else (0, 0), predicted=True
+    )
     y, x = np.rint(np.indices(probabilities.shape[:2]) * side).astype(int).reshape(2, -1)
     cells = pd.DataFrame({"slide": slide.name, "x": x, "y": y})
     write_table(

@@ -170,7 +170,9 @@ def predict_slide(
             )
         write_probabilities(out / f"{name}.probability.ome.tif", {"cancer": cancer}, mpp)
         lesions = (longest := Longest("cancer")).among(traced(classes, {CANCER: "cancer"}, tiling.downsample))
-        write_geojson(out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0))
+        write_geojson(
+            out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0), predicted=True
+        )
     regions = tally.regions()[["x", "y", "score", "decision", "called_pixels"]]
     regions.insert(0, "slide", slide.name)
     write_table(out / f"{name}.regions.csv", regions)

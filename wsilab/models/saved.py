@@ -7,7 +7,6 @@ __all__ = ['Card', 'Model', 'load_model']
 
 # %% ../../nbs/models/saved.ipynb #c02
 import hashlib
-import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +26,7 @@ from ..scoring.costs import Rule
 from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
 from ..slides.raster import Pixels
+from ..slides.slide import check_mpp
 
 # %% ../../nbs/models/saved.ipynb #c04
 _ENTRY = "wsilab.json"
@@ -96,8 +96,7 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
 
     `mpp` is the µm/px of the patches that it learnt from, for a model that does not record it.
     """
-    if mpp is not None and not 0 < mpp < math.inf:
-        raise WsilabError(f"The model's mpp must be a positive number of µm/px, not {mpp}.")
+    check_mpp(path, mpp)
     if precision not in ("float32", "bfloat16"):
         raise WsilabError(unknown_name("precision", precision, ["float32", "bfloat16"]))
     if precision == "bfloat16" and not has_bfloat16(gpu_in_use()):

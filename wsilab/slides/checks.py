@@ -24,7 +24,7 @@ def check_slides(cohort: Cohort) -> list[str]:
         except WsilabError as problem:
             problems.append(str(problem))
     if len(problems) > 3 and not any(labelled.legend.meanings for labelled in cohort):  # a draft, as `init` left it
-        return [f"`classes` names no label yet, and {len(problems)} files cannot be read. The first: {problems[0]}"]
+        return [f"`classes` names no label yet. The first of {len(problems)} problems: {problems[0]}"]
     if any(scales.values()) and (lacking := [name for name, mpp in scales.items() if not mpp]):
         problems.append(f"No µm/px is known for {listed(lacking)}, as it is for the other slides. Give their `mpp`.")
     return problems

@@ -23,6 +23,7 @@ from .annotations import read_outlines
 from .legend import STUDY_CLASSES, label_key
 from .masks import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
+from .outputs import EXTRACTION_FILE
 from .pairing import Found, find_files, pair_files
 from .table import patient_named
 
@@ -116,6 +117,8 @@ def draft_cohort(folder: Path, out: Path | None = None) -> tuple[Path, list[str]
         raise WsilabError(f"{folder}: there is no such folder.")
     if taken := [name for name in ("cohort.yaml", "slides.csv") if (out / name).exists()]:
         raise WsilabError(f"{out} already holds {' and '.join(taken)}. Move that away, or write elsewhere with --out.")
+    if (folder / EXTRACTION_FILE).exists():
+        raise WsilabError(f"{folder} holds extracted patches, not slides. `wsilab classify` takes it as it is.")
     found, orphans = pair_files(folder)
     if not found:
         raise WsilabError(f"{folder} holds no slides. We look for TIFF, PNG, JPEG and OpenSlide's formats, by suffix.")

@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 import shapely
 
+from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
+from .geojson import is_predicted
 from .label_files import OutlineLabels, open_labels
 from .legend import UNKNOWN, UNLABELLED, Box, ClassMap, Labels, Legend, Points, label_key, renumbered
 from .raster import Raster
@@ -105,6 +107,8 @@ class LabelledSlide:
         """The shapes laid over the labels. They are named by class, or as the labels are."""
         if not (self.corrections_path and self.corrections_path.exists()):
             return None
+        if is_predicted(self.corrections_path):
+            raise WsilabError(f"{self.corrections_path} is a model's prediction, not a correction. Move it elsewhere.")
         own = {label_key(name): number for number, name in enumerate(self.legend.classes)} | {"unknown": UNKNOWN}
         legend = replace(self.legend, meanings={**self.legend.meanings, **own}, cut_out=())
         shapes = OutlineLabels(self.corrections_path, self.slide, legend)

@@ -13,14 +13,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .outputs import predicted_in
+from wsilab.slides.outputs import (
+    CLASSIFIED_FILE,
+    CLASSIFIER_FILE,
+    EVALUATION_FILE,
+    EXTRACTION_FILE,
+    STUDY_FILE,
+    predicted_in,
+)
 from .slide import slide_name
 from .table import SPLIT_SPELLINGS, SPLITS
 from .vendors import dicom_series
 
 # %% ../../nbs/slides/pairing.ipynb #c04
 _OUTLINE_SUFFIXES = (".xml", ".geojson", ".json")
-_RESULTS = {"study.json", "evaluation.json", "classifier.json", "classified.json"}
+_RESULTS = {STUDY_FILE, EVALUATION_FILE, CLASSIFIER_FILE, CLASSIFIED_FILE}
 _WORDS = r"(masks?|labels?|annotations?|outlines?|segmentations?|seg|gt|ground[ _-]?truth)"
 _ENDING = re.compile(rf"[ ._-]{_WORDS}$", re.IGNORECASE)
 _FOLDER = re.compile(rf"(?!.*(slide|image))(.*[ ._-])?{_WORDS}", re.IGNORECASE)
@@ -54,10 +61,10 @@ def split_named(folder: str) -> str:
 
 
 def find_files(folder: Path) -> Iterator[Path]:
-    """Yield the files under `folder` in order, without hidden ones, an MRXS slide's parts, or our own results."""
+    """Yield the files under `folder` in order, without hidden ones or an MRXS slide's parts."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen or _RESULTS & set(names):
+        if (real := Path(parent).resolve()) in seen:
             folders.clear()
             continue
         seen.add(real)
@@ -71,7 +78,7 @@ def pair_files(folder: Path) -> tuple[list[Found], list[Path]]:
     slides, labels = dict[object, Path](), defaultdict[str, list[Path]](list)
     every = list(find_files(folder))
     predicted = {file for parent in {path.parent for path in every} for file in predicted_in(parent)}
-    extracted = {path.parent for path in every if path.name == "extraction.json"} - {folder}
+    extracted = {path.parent for path in every if path.name == EXTRACTION_FILE}
     for path in every:
         name = slide_name(path)
         if path.parent.name == "corrections":  # they are laid over labels, and are none themselves
@@ -93,4 +100,6 @@ def pair_files(folder: Path) -> tuple[list[Found], list[Path]]:
         split = next(filter(None, map(split_named, path.relative_to(folder).parts[:-1])), "")
         found.append(Found(path, tuple(file for file in files if file not in outlines), outlines, split))
     names = {one.name.casefold() for one in found}
-    return found, [file for name, files in labels.items() if name not in names for file in files]
+    results = {path.parent for path in every if path.name in _RESULTS}  # our own records are JSON too
+    orphans = [file for name, files in labels.items() if name not in names for file in files]
+    return found, [file for file in orphans if file.suffix != ".json" or results.isdisjoint(file.parents)]

@@ -19,14 +19,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from ..core.errors import WsilabError, refuse
 from ..core.tables import unquoted
 from ..core.typed import MAX_TEXT_BYTES, check_file, read_text
-from .slide import SLIDE_SUFFIXES
+from .slide import GIVEN_MPP, SLIDE_SUFFIXES
 
 # %% ../../nbs/slides/table.ipynb #c04
 MAX_ROWS, MAX_COLUMNS = 100_000, 1000
 SPLITS = ("train", "validation", "test")
 SPLIT_SPELLINGS = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
 Microns = Annotated[
-    float, BeforeValidator(lambda text: str(text).replace(",", ".")), Field(ge=0.01, le=100, allow_inf_nan=False)
+    float,
+    BeforeValidator(lambda text: str(text).replace(",", ".")),
+    Field(ge=GIVEN_MPP[0], le=GIVEN_MPP[1], allow_inf_nan=False),
 ]
 
 

@@ -20,9 +20,9 @@ from ..models.resnet import Weights, fill, resnet18
 from ..models.saved import Card, Model
 from ..models.training import Loss, Recipe, cross_entropy
 from ..patches.imbalance import class_weights
+from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE
 from .attempts import begin
-from .classified import CLASSIFIED_FILE
-from .classifier import CLASSIFIER_FILE, Classifier, ClassifierPlan
+from .classifier import Classifier, ClassifierPlan
 from .folder import is_finished, refuse_changes
 from .provenance import Provenance
 from .settings import ClassifierSettings

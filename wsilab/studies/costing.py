@@ -20,9 +20,10 @@ from ..scoring.costs import Costs, Rule, cheapest_threshold
 from ..scoring.patients import Draws, Patients
 from ..scoring.shift import prior_factors
 from ..scoring.stored import SCORES_FILE
+from ..slides.outputs import CLASSIFIER_FILE, STUDY_FILE
 from .classified import load_classified
-from .classifier import CLASSIFIER_FILE, Classifier
-from .folder import MODEL_FILE, STUDY_FILE
+from .classifier import Classifier
+from .folder import MODEL_FILE
 from .results import StudyResults, load_study
 
 # %% ../../nbs/studies/costing.ipynb #c03

@@ -25,8 +25,9 @@ from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.legend import STUDY_CLASSES
+from ..slides.outputs import STUDY_FILE
 from ..slides.table import SPLITS
-from .folder import STUDY_FILE, SlideFacts, Study, changed_slides, check_free, refuse_changes
+from .folder import SlideFacts, Study, changed_slides, check_free, refuse_changes
 from .settings import DEFAULT_MPP, Settings, changed_settings
 
 # %% ../../nbs/studies/plan.ipynb #c05

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..core.errors import WsilabError, listed
-from ..core.files import digest, file_name
+from ..core.files import digest, file_name, fingerprint
 from ..core.locks import locked
 from ..core.records import Record
 from ..core.tables import write_table
 from ..scoring.smoothing import Smoothing
+from ..slides.geojson import is_predicted
 from ..slides.legend import ClassMap
-from ..slides.outputs import RECORDS, mark, prediction_files
+from ..slides.outputs import FORMS, PREDICTIONS_FILE, RECORDS, mark, prediction_files
 from ..slides.slide import Slide, slide_fingerprint
 from .board import Board
 from .jobs import Link, run_jobs, run_process
@@ -47,7 +48,8 @@ class Prediction(Record):
     pixels: str  # the slide's fingerprint
     model: str  # its fingerprint
     work: str  # a hash of the model, the slide and the options
-    files: tuple[str, ...]
+    files: dict[str, str]  # name -> fingerprint
+    mpp: float  # at which it was read
     summary: str
     score: float  # cancer's highest probability
     largest_lesion_mm: float
@@ -63,8 +65,10 @@ def open_slides(paths: Sequence[Path], mpp: float | None) -> list[Slide]:
     return slides
 
 
-def check_fit(model: "Model", slides: Sequence[Slide], options: Options) -> None:
-    """Refuse slides that the model cannot read at its scale, and options that are not for its kind."""
+def check_fit(model: "Model", slides: Sequence[Slide], options: Options, out: Path) -> None:
+    """Refuse slides that the model cannot read at its scale, options not for its kind, and another's table in `out`."""
+    if (out / PREDICTIONS_FILE).exists() and not (out / RECORDS).exists():
+        raise WsilabError(f"{out} already holds a {PREDICTIONS_FILE} from other work. Choose another folder.")
     if model.card.answers == "pixels" and options.smoothing != Smoothing():
         raise WsilabError("The model is a U-Net. --smooth and --min-cells are for a patch classifier.")
     model.card.scale.check(slides)
@@ -91,6 +95,15 @@ def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Dr
     return f"{listed(counts)} cells", score, longest
 
 
+def _not_ours(out: Path, name: str, before: Prediction | None) -> list[str]:
+    """List the files that predicting would replace, and that are not as a prediction left them."""
+    files = prediction_files(out, name)
+    if before:
+        return [file for file in files if before.files.get(file) != fingerprint(out / file)]
+    begun = mark(out, name).exists()
+    return [file for file in files if not begun or (file.endswith(".geojson") and not is_predicted(out / file))]
+
+
 def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> str:
     """Write a slide's files in `out`, unless this very work is there. Return a line about it."""
     name, pixels = file_name(slide.name), slide_fingerprint(slide.path)
@@ -106,11 +119,16 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
             return f"{before.summary} (done before)"
         if before and before.pixels != pixels:
             raise WsilabError(f"{out} holds the prediction of another slide named {slide.name}. Choose another folder.")
-        if not mark(out, name).exists() and (taken := prediction_files(out, name)):
-            raise WsilabError(f"{out} already holds {listed(taken)}, which is no prediction. Choose another folder.")
+        if taken := _not_ours(out, name, before):
+            raise WsilabError(
+                f"{out} already holds {listed(taken)}, which is no prediction or has been changed. "
+                "Move that away, or choose another folder."
+            )
         mark(out, name).touch()
         path.unlink(missing_ok=True)
         summary, score, longest = _predict(model, slide, out, options, draw)
+        for form in (form for kind, forms in FORMS.items() if kind != model.card.answers for form in forms):
+            (out / form.format(name)).unlink(missing_ok=True)  # of the model before
         millimetres = longest * (slide.mpp or math.nan) / 1000
         if math.isnan(longest):
             summary += "; no score or lesion, since no class is named cancer or tumour"
@@ -124,12 +142,14 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
             pixels=pixels,
             model=model.fingerprint,
             work=work,
-            files=prediction_files(out, name),
+            files={file: fingerprint(out / file) for file in prediction_files(out, name)},
+            mpp=(slide.mpp or math.nan) * model.card.scale.of(slide),
             summary=summary,
             score=score,
             largest_lesion_mm=millimetres,
             damaged=slide.damage_seen,
         ).save(path)
+        mark(out, name).unlink()
     return summary
 
 
@@ -158,5 +178,7 @@ def write_predictions(out: Path) -> None:
     """Write `predictions.csv`, with a row for each slide that has been predicted into `out`."""
     with locked(out / RECORDS / ".lock"):
         records = [Prediction.load(path) for path in sorted((out / RECORDS).glob("[!.]*.json"))]
-        table = pd.DataFrame(map(dict, records), columns=["slide", "score", "largest_lesion_mm", "damaged", "model"])
-        write_table(out / "predictions.csv", table)
+        table = pd.DataFrame(
+            map(dict, records), columns=["slide", "score", "largest_lesion_mm", "damaged", "model", "mpp"]
+        )
+        write_table(out / PREDICTIONS_FILE, table)

@@ -33,11 +33,11 @@ from ..scoring.patients import Patients
 from ..scoring.stored import SCORING_FILE, Scoring, read_scores
 from ..slides.cohort import Scale, still_there
 from ..slides.labelled import LabelledSlide
+from ..slides.outputs import STUDY_FILE
 from wsilab.studies.folder import (
     ERROR_FILE,
     RESULT_FILE,
     STATE_FILE,
-    STUDY_FILE,
     Result,
     Scored,
     Study,

@@ -18,10 +18,10 @@ from ..core.errors import refuse
 from ..core.files import write_text
 from ..core.locks import BusyError, claimed_by_another, locked
 from ..slides.checks import checked_cohort
+from ..slides.outputs import CLASSIFIED_FILE, STUDY_FILE
 from .board import Board
-from .classified import CLASSIFIED_FILE
 from .classifier import ClassifierPlan
-from .folder import ERROR_FILE, RESULT_FILE, STUDY_FILE, is_finished, run_folder
+from .folder import ERROR_FILE, RESULT_FILE, is_finished, run_folder
 from .jobs import Job, Link, local_places, run_job, run_jobs
 from .notebooks import NotebookError, lab_notebook, run_notebook
 from .parameters import read_study_request

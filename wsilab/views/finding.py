@@ -187,5 +187,9 @@ def classifier_finding(results: ClassifierResults) -> Finding:
         f"It finds {overall['balanced_accuracy'].value:.1%} of a class's patches, on average over the classes.",
         f"On {len(scores):,} {results.facts.split} patches{whose}, that balanced accuracy is "
         f"{shown['balanced_accuracy']}, accuracy is {shown['accuracy']} and the mean ROC AUC is {shown['roc_auc']}. "
-        + ("Intervals are 95%, over patients." if patients > 1 else f"{lack}, so there are no intervals."),
+        + (
+            "Intervals are 95%, over patients, and left out where all agree."
+            if patients > 1
+            else f"{lack}, so there are no intervals."
+        ),
     )

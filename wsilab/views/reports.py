@@ -9,9 +9,9 @@ __all__ = ['write_report']
 from pathlib import Path
 
 from ..core.locks import locked
-from ..studies.classified import CLASSIFIED_FILE, load_classified
-from ..studies.classifier import CLASSIFIER_FILE
-from ..studies.evaluation import EVALUATION_FILE, load_evaluation
+from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE, EVALUATION_FILE
+from ..studies.classified import load_classified
+from ..studies.evaluation import load_evaluation
 from ..studies.results import load_study
 from .page import make_report
 

@@ -27,7 +27,9 @@ def scored_on(results: Results[Scored]) -> str:
     """Say what the scores rest on."""
     slides = [results.facts.slides[name] for name in results.tested]
     patients, with_cancer = len({slide.patient for slide in slides}), sum(slide.has_cancer for slide in slides)
-    scale = f" ({results.region * results.scale.mpp:.0f} µm)" if results.scale.mpp else ""
+    scale = (
+        f" ({results.region * results.scale.mpp:.0f} µm, at {results.scale.mpp:.3g} µm/px)" if results.scale.mpp else ""
+    )
     return (
         f"Scored on {counted(len(slides), 'test slide')} of {counted(patients, 'patient')}, {with_cancer} with cancer, "
         f"in square regions of {results.region} px{scale}."

@@ -38,7 +38,7 @@ def span(low: float, high: float, sign: str = "+") -> str:
 def with_interval(estimate: Estimate, within: tuple[float, float] | None = None) -> str:
     """Write a difference, or a value that lies `within` limits, with its interval if it has one."""
     (low, high), sign = estimate.ends, "" if within else "+"
-    if math.isnan(low) or (within and low == high):  # a few patients who agree prove no certainty
+    if math.isnan(low) or (within and high - low < 1e-6):  # a few patients who agree prove no certainty
         return number(estimate.value, sign)
     low, high = (max(low, within[0]), min(high, within[1])) if within else (low, high)
     return f"{number(estimate.value, sign)} ({span(low, high, sign)})"

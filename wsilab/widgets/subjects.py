@@ -23,10 +23,11 @@ from ..scoring.stored import SCORES_FILE
 from ..slides.cohort import Scale, still_there
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES
+from ..slides.outputs import CLASSIFIED_FILE, EVALUATION_FILE
 from ..slides.raster import Pixels
 from ..studies.analysis import Analysis
-from ..studies.classified import CLASSIFIED_FILE, load_classified
-from ..studies.evaluation import EVALUATION_FILE, load_evaluation
+from ..studies.classified import load_classified
+from ..studies.evaluation import load_evaluation
 from ..studies.folder import Scored, Study
 from ..studies.results import Results, load_study
 from ..views.classes import class_curves
