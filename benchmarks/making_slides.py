@@ -68,8 +68,20 @@ def rings() -> list[tuple[str, np.ndarray]]:
     return [(name, _ring(*place, seed)) for seed, (name, *place) in enumerate(places)]
 
 
+def _detailed() -> np.ndarray:
+    """Labels with borders all over: the texture's own where it is real, folded into three values."""
+    breast = real_data("breast/masks")
+    fields = (
+        [np.asarray(Image.open(path)) % 3 for path in sorted(breast.iterdir())]
+        if breast
+        else [paint(1, cancer=0.5, distinctness=0.5)[1]]
+    )
+    row = np.hstack([one[: min(map(len, fields))] for one in fields])
+    return np.pad(row, [(0, max(0, SIDE - side)) for side in row.shape], "wrap")[:SIDE, :SIDE]
+
+
 def make_slides(folder: Path) -> None:
-    """Write `256.svs`, `240.svs`, and the cohorts `mask.yaml` and `outlines.yaml` on the first."""
+    """Write `256.svs`, `240.svs`, and the cohorts `mask.yaml`, `detailed.yaml` and `outlines.yaml` on the first."""
     if (folder / "outlines.yaml").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -84,6 +96,7 @@ def make_slides(folder: Path) -> None:
     mask = np.vstack([areas.at(centres, band) for band in np.split(centres, 40)])
     mask[mask > 2] = 0
     tifffile.imwrite(folder / "labels.tif", mask, tile=(512, 512), compression="zlib")
-    for kind, labels in {"mask": "labels.tif", "outlines": "labels.xml"}.items():
+    tifffile.imwrite(folder / "detailed.tif", _detailed(), tile=(512, 512), compression="zlib")
+    for kind, labels in {"mask": "labels.tif", "detailed": "detailed.tif", "outlines": "labels.xml"}.items():
         (folder / f"{kind}.csv").write_text(f"slide,labels\n256.svs,{labels}")
         (folder / f"{kind}.yaml").write_text(f"slides: {kind}.csv\n{_CLASSES}")

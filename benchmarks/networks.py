@@ -1,7 +1,9 @@
 """Segmenting, classifying and training, and what a run costs before it does any of those."""
 
+import math
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +38,7 @@ from wsilab.views.classes import save_overview
 
 PAPER, SLIDE = UNet(widths=(64, 128, 256, 512, 1024), compact=False), FOLDER / "256.svs"
 NARROW = UNet(widths=(16, 32, 64, 128, 256), compact=False)
+_TRIED = {"segment": [(1, 0), (2, 0), (4, 2), (8, 1)], "classify": [(8, 0), (16, 2), (32, 1)]}  # batch, workers
 AT_DEFAULTS = Link(print, variables={"TF_ENABLE_ONEDNN_OPTS": str(int(onednn_by_default()))})
 
 
@@ -59,7 +62,9 @@ def _settings(name, **arguments):
         f"TIAToolbox with batches of {batch} and {workers} workers": peer(
             name, path=SLIDE, out=None, batch=batch, workers=workers, **arguments
         )
-        for batch, workers in {"segment": [(2, 0), (8, 1)], "classify": [(8, 0), (32, 1)]}[name]
+        for batch, workers in {"segment": [(1, 0), (2, 0), (4, 2), (8, 1)], "classify": [(8, 0), (16, 2), (32, 1)]}[
+            name
+        ]
     }
 
 
@@ -122,27 +127,40 @@ def classify():
     race("Classifying a slide's 400 cells", mine, _settings("classify", weights=weights, mpp=4 * MPP), _alike)
 
 
+def _weights(network):
+    return np.concatenate([one.numpy().ravel() for one in network.trainable_weights]).astype(float)
+
+
+def _moved_alike(mine, theirs):
+    """The weights went the same way, and as far. Not exactly, since the two shuffle differently."""
+    lengths = np.linalg.norm(mine), np.linalg.norm(theirs)
+    print(f"  cosine between the two changes of weights: {(cosine := mine @ theirs / np.prod(lengths)):.3f}")
+    return cosine > 0.8 and 0.75 < lengths[0] / lengths[1] < 1.33
+
+
 def _training(title, plan, size, batch, steps, targets):
     """Time the second epoch, so that neither side pays for tracing. Plain Keras has its patches in memory."""
     cohort = Cohort.load(FOLDER / "mask.yaml")
     rows = index_patches(cohort, size=size, stride=size, downsample=1).sample(batch * steps, random_state=0)
     examples, none = (windows(cohort, part, size, cohort.scale(1)) for part in (rows, rows[:0]))
     pixels, classes = next(ordered_batches(examples, examples.count))
+    pixels, start = pixels.astype(np.float32), _weights(plan.build(3, 1))
 
     def plain(scratch):
-        plan.build(3, 1).save(scratch / "network.keras")
+        (network := plan.build(3, 1)).save(scratch / "network.keras")
         np.savez(scratch / "patches.npz", pixels=pixels, classes=classes)
         command = [sys.executable, HERE / "plain_fit.py", scratch, str(batch)]
         done = subprocess.run(command, env=AT_DEFAULTS.environment, capture_output=True, text=True, check=True)
-        return tuple(map(float, done.stdout.split()))
+        network.load_weights(scratch / "trained.weights.h5")
+        return float(done.stdout), _weights(network) - start
 
     def mine(policy):
         def run(scratch):
             recipe = Recipe(steps=2 * steps, batch_size=batch, learning_rate=1e-4)
-            before = (network := plan.build(3, 1, policy)).get_weights()[0]
+            network = plan.build(3, 1, policy)
             history = ours(lambda _: train(network, examples, none, recipe, seed=1, watch=_forget))(scratch)[1]
             waits.append(history["waiting"][1] / history["seconds"][1])
-            return history["seconds"][1], np.abs(network.get_weights()[0] - before).mean()
+            return history["seconds"][1], _weights(network) - start
 
         return run
 
@@ -150,7 +168,7 @@ def _training(title, plan, size, batch, steps, targets):
     entrants = {
         f"wsilab in {policy}": (mine(policy), target) for policy, target in zip(policies, targets, strict=False)
     }
-    race(title, entrants, {"Keras fit": plain}, lambda a, b: 0.75 < a / b < 1.33)  # the two shuffle differently
+    race(title, entrants, {"Keras fit": plain}, _moved_alike)
     print(f"  waiting for data: at most {max(waits):.1%} of the time")
 
 
@@ -180,25 +198,45 @@ class _TimeIsUpError(Exception):
     pass
 
 
-def _dice_by_time(plan, settings, enough):
-    """Train, noting the seconds of training and the Dice of all validation patches after each epoch, until `enough`."""
+_LIMIT = 900  # seconds
+
+
+def _dice_by_time(plan, settings, goal=math.inf):
+    """Train until `goal` or the time limit. Note the seconds and validation Dice after each epoch, and at the end."""
     arm, found = replace(plan.arm("balanced"), steps=settings.epochs * (3600 // settings.batch_size)), []
     drawn, held_out = plan.hold_out(plan.draw(arm, 1))
     whole = plan.index.query("split == 'validation' and x % 64 == 0 and y % 64 == 0")
     examples, validation, scored = (windows(plan.cohort, rows, 64, plan.scale) for rows in (drawn, held_out, whole))
     network = network_for(settings, 1)
 
-    def watch(history):
-        hits = sizes = 0
+    clock = [0.0, time.perf_counter()]  # seconds trained before, and when training last carried on
+
+    def trained():
+        return clock[0] + time.perf_counter() - clock[1]
+
+    def read(number):
+        if trained() > _LIMIT:
+            raise _TimeIsUpError
+        return examples.read(number)
+
+    def score():
+        seconds, hits, sizes = trained(), 0, 0
         for pixels, truth in ordered_batches(scored, 32):
             called = (network.predict_on_batch(pixels).argmax(axis=-1) == CANCER) & (truth != UNKNOWN)
             hits, sizes = hits + (called & (truth == CANCER)).sum(), sizes + called.sum() + (truth == CANCER).sum()
-        found.append((history["seconds"].sum(), 2 * hits / sizes))
-        if enough(*found[-1]):
+        found.append((seconds, 2 * hits / sizes))
+        clock[:] = seconds, time.perf_counter()
+
+    def watch(_):
+        score()
+        if found[-1][1] >= goal:
             raise _TimeIsUpError
 
     with suppress(_TimeIsUpError):
-        ours(lambda _: train(network, examples, validation, recipe_for(settings, arm), seed=1, watch=watch))(FOLDER)
+        timed, recipe = replace(examples, read=read), recipe_for(settings, arm)
+        ours(lambda _: train(network, timed, validation, recipe, seed=1, watch=watch))(FOLDER)
+    if trained() > _LIMIT:
+        score()
     print(f"  {settings.preset}:", ", ".join(f"{dice:.3f} at {seconds:.0f} s" for seconds, dice in found), flush=True)
     return found
 
@@ -211,12 +249,10 @@ def learning():
     shared = {"size": 64, "downsample": 1, "total": 3600, "mixed": "cancer", "validation": "patients"}
     paper, standard = (study_settings({"preset": name, **shared}).settled() for name in ("paper", "standard"))
     plan = plan_study(Cohort.load(nodes), standard, ["balanced"], FOLDER / "no study")
-    slow = _dice_by_time(plan, paper, lambda seconds, _: seconds >= 900)
-    goal = max(dice for _, dice in slow)
-    seconds, dice = _dice_by_time(plan, standard, lambda _, dice: dice >= goal)[-1]
-    ratio = min(900, slow[-1][0]) / seconds
-    outcome = f"{ratio:.1f}x" if dice >= goal else "never reached"
-    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal > 0.1 and ratio >= 10 else 'MISSED'}")
+    goal = max(dice for _, dice in _dice_by_time(plan, paper))
+    seconds, dice = _dice_by_time(plan, standard, goal)[-1]
+    outcome = f"{_LIMIT / seconds:.1f}x" if dice >= goal else "never reached"
+    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal and seconds * 10 <= _LIMIT else 'MISSED'}")
 
 
 _BARE = """

@@ -1,4 +1,4 @@
-"""Plain Keras `fit` on patches in memory: print the second epoch's seconds, and how far the first weights moved."""
+"""Plain Keras `fit` on patches in memory: print the second epoch's seconds, and save the trained weights."""
 
 import sys
 import time
@@ -11,6 +11,6 @@ folder, batch_size, ends = Path(sys.argv[1]), int(sys.argv[2]), []
 network, patches = keras.saving.load_model(folder / "network.keras"), np.load(folder / "patches.npz")
 network.compile(keras.optimizers.Adam(1e-4), "sparse_categorical_crossentropy")
 clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-before = network.get_weights()[0]
 network.fit(patches["pixels"], patches["classes"], batch_size, epochs=2, verbose=0, callbacks=[clock])
-print(ends[1] - ends[0], np.abs(network.get_weights()[0] - before).mean())
+network.save_weights(folder / "trained.weights.h5")
+print(ends[1] - ends[0])

@@ -110,15 +110,16 @@ def index():
     """The patch index at full resolution, from a cold cache."""
     for kind, mask in {
         "mask": partial(tifffile.imread, FOLDER / "labels.tif", maxworkers=CORES),
+        "detailed": partial(tifffile.imread, FOLDER / "detailed.tif", maxworkers=CORES),
         "outlines": _drawn,
     }.items():
         mine = ours(
             lambda _, kind=kind: index_patches(Cohort.load(FOLDER / f"{kind}.yaml"), downsample=1)[PIXEL_COLUMNS[1:]]
         )
         rivals = {"NumPy on threads": ours(lambda _, mask=mask: _count_each(mask()))}
-        slack = 0 if kind == "mask" else 0.02 * 384**2  # Pillow also fills the pixels that an outline touches
+        slack = 0.01 * 384**2 * (kind == "outlines")  # Pillow also fills the pixels that an outline touches
         race(
-            f"Patch index from {kind}",
+            f"Patch index from {kind.replace('detailed', 'a mask with borders all over')}",
             {"wsilab": (mine, 5)},
             rivals,
             lambda a, b, most=slack: np.abs(a - b).max().max() <= most,

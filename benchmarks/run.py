@@ -9,7 +9,7 @@ from wsilab.core.machine import has_bfloat16, prefer_onednn, processor, threads
 HOMES = {
     **dict.fromkeys(["overlapping", "misaligned", "shuffled", "index", "extract"], "reading"),
     **dict.fromkeys(["segment", "classify", "training", "compact_training", "fixed_cost", "learning"], "networks"),
-    **dict.fromkeys(["formats", "many_slides", "huge_slide", "many_runs"], "wide"),
+    **dict.fromkeys(["formats", "many_slides", "huge_slide", "full_resolution", "many_runs"], "wide"),
     "widgets": "lab",
 }
 

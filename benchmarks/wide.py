@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 from huge import write_huge
+from lab import as_mask
 from made_up import made_up_study
 from making import blobs, write_cohort
 from making_slides import write_slide
@@ -111,7 +112,8 @@ from wsilab.models.saved import Card, Model
 from wsilab.slides.cohort import Scale
 network = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(3, 1, activation="softmax")])
 network.set_weights([np.array([[[[0, 0, 0], [0, -0.1, 0], [0, 0, 0]]]]), np.array([0, 18, -9])])
-card = Card(classes=("other", "cancer", "normal"), scale=Scale(mpp=2, downsample=8), size=384)
+scale = Scale(mpp=int(sys.argv[2]) / 4, downsample=int(sys.argv[2]))
+card = Card(classes=("other", "cancer", "normal"), scale=scale, size=384)
 Model(network, card).save(sys.argv[1])
 """
 
@@ -127,9 +129,19 @@ def huge_slide() -> None:
             _command(
                 f"index of 9.8 million rows, to {suffix}", "index", folder, "--out", folder / f"index.{suffix}", *dense
             )
-        _time("the framework alone, making a tiny model", _TINY_MODEL, model := folder / "model.keras")
+        _command("index from a full-resolution mask", "index", as_mask(folder), "--out", folder / "index.csv")
+        _command("the same, at downsample 1", "index", folder / "mask.yaml", "--out", folder / "index.csv", *dense[2:])
+        _time("the framework alone, making a tiny model", _TINY_MODEL, model := folder / "model.keras", 8)
         _command("predict at 2 µm/px, with exports", "predict", model, folder / "huge.tif", "--out", folder / "maps")
         _command("evaluate, with its report", "evaluate", model, folder, "--out", folder / "scored")
+
+
+def full_resolution() -> None:
+    """All ten gigapixels of that slide through the tiny model."""
+    with _fresh("A slide of 100,000 x 100,000 px, at full resolution") as folder:
+        write_huge(folder, 100_000, (1, 4, 16, 64))
+        _time("the framework alone, making a tiny model", _TINY_MODEL, model := folder / "model.keras", 1)
+        _command("predict, with exports", "predict", model, folder / "huge.tif", "--out", folder / "maps")
 
 
 def many_runs() -> None:

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
-from ..core.threads import share
+from ..core.threads import ahead
 from ..slides.legend import Box, ClassMap
 from ..slides.raster import Raster
 
 # %% ../../nbs/patches/counting.ipynb #c04
 Integers = NDArray[np.int64]
 MAX_PATCHES = 50_000_000  # on one slide
+_RUN = 8  # tiles for a thread at a time
 _Piece = tuple[range, range, int | None]  # rows and columns of tiles, and their one class
 
 
@@ -98,7 +99,8 @@ def count_patches(
 
     pieces = list(_pieces(range(len(down) - 1), range(len(across) - 1), class_of))
     count([piece for piece in pieces if piece[2] is not None])
-    share(count, [piece for piece in pieces if piece[2] is None])
+    mixed = sorted((one for one in pieces if one[2] is None), key=lambda one: (one[0].start, one[1].start))  # as stored
+    list(ahead(count, (mixed[first : first + _RUN] for first in range(0, len(mixed), _RUN))))
     np.cumsum(sums, axis=0, out=sums)
     np.cumsum(sums, axis=1, out=sums)
     bands = sums[ys.searchsorted(tops + grid.size)] - sums[ys.searchsorted(tops)]
