@@ -62,9 +62,7 @@ def _settings(name, **arguments):
         f"TIAToolbox with batches of {batch} and {workers} workers": peer(
             name, path=SLIDE, out=None, batch=batch, workers=workers, **arguments
         )
-        for batch, workers in {"segment": [(1, 0), (2, 0), (4, 2), (8, 1)], "classify": [(8, 0), (16, 2), (32, 1)]}[
-            name
-        ]
+        for batch, workers in _TRIED[name]
     }
 
 
