@@ -69,10 +69,10 @@ def rings() -> list[tuple[str, np.ndarray]]:
 
 
 def _detailed() -> np.ndarray:
-    """Labels with borders all over: the texture's own where it is real, folded into three values."""
+    """Labels with borders all over: the texture's own where it is real."""
     breast = real_data("breast/masks")
     fields = (
-        [np.asarray(Image.open(path)) % 3 for path in sorted(breast.iterdir())]
+        [np.asarray(Image.open(path)) // 255 for path in sorted(breast.iterdir())]
         if breast
         else [paint(1, cancer=0.5, distinctness=0.5)[1]]
     )

@@ -6,7 +6,7 @@
 __all__ = ['Integers', 'MAX_PATCHES', 'Grid', 'block_counts', 'count_patches']
 
 # %% ../../nbs/patches/counting.ipynb #c02
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
-from ..core.threads import ahead
-from ..slides.legend import Box, ClassMap
-from ..slides.raster import Raster
+from ..core.threads import CORES, ahead
+from ..slides.legend import Classes, ClassMap, Points
 
 # %% ../../nbs/patches/counting.ipynb #c04
 Integers = NDArray[np.int64]
 MAX_PATCHES = 50_000_000  # on one slide
-_RUN = 8  # tiles for a thread at a time
+_TILE, _RUN = 512, 8
 _Piece = tuple[range, range, int | None]  # rows and columns of tiles, and their one class
 
 
@@ -66,41 +65,57 @@ def _pieces(downs: range, alongs: range, uniform: Callable[[range, range], int |
         yield from _pieces(quarter[0], quarter[1], uniform)
 
 
+def _joined(tiles: Iterable[tuple[int, int]]) -> list[_Piece]:
+    """Join tiles that lie side by side, in stored order. Threads gain little on arrays as small as one tile."""
+    runs: list[_Piece] = []
+    for down, along in sorted(tiles):
+        joins = bool(runs) and (runs[-1][0].start, runs[-1][1].stop) == (down, along) and along % _RUN > 0
+        first = runs.pop()[1].start if joins else along
+        runs.append((range(down, down + 1), range(first, along + 1), None))
+    return runs
+
+
 def count_patches(
-    classes: Raster, uniform: Callable[[Box], int | None], grid: Grid, n_classes: int
+    labels: Classes, size: tuple[int, int], downsample: float, grid: Grid, n_classes: int
 ) -> tuple[Integers, Integers]:
     """Return the pixels of each class in each patch, as (row, column, class), and in the whole image.
 
-    `uniform` gives the class of a box of pixels' centres, if it knows that there is only one.
+    The image has `size` pixels, which each span `downsample` and take the class at their centre.
     """
-    lefts, tops = (grid.starts(length) for length in classes.size)
+    lefts, tops = (grid.starts(length) for length in size)
     if len(lefts) * len(tops) > MAX_PATCHES:
         raise WsilabError(f"That grid gives a slide over {MAX_PATCHES:,} patches. Use a larger stride or downsample.")
-    across, down = ([*range(0, length, side), length] for length, side in zip(classes.size, classes.tile, strict=True))
+    across, down = ([*range(0, length, _TILE), length] for length in size)
     xs, ys = (np.unique(np.r_[cuts, starts, starts + grid.size]) for cuts, starts in ((across, lefts), (down, tops)))
     first_column, first_row = xs.searchsorted(across), ys.searchsorted(down)  # of each tile, among the edges
     sums = np.zeros((len(ys), len(xs), n_classes), np.int64)
 
-    def class_of(downs: range, alongs: range) -> int | None:
-        return uniform(
-            (across[alongs.start] + 0.5, down[downs.start] + 0.5, across[alongs.stop] - 0.5, down[downs.stop] - 0.5)
-        )
+    x_centres, y_centres = ((np.arange(length) + 0.5) * downsample for length in size)
 
-    def count(pieces: Sequence[_Piece]) -> None:
-        for downs, alongs, number in pieces:
-            top, bottom = first_row[downs.start], first_row[downs.stop]
-            left, right = first_column[alongs.start], first_column[alongs.stop]
-            rows, columns = ys[top : bottom + 1] - ys[top], xs[left : right + 1] - xs[left]
-            blocks = sums[top + 1 : bottom + 1, left + 1 : right + 1]
-            if number is None:
-                blocks[:] = block_counts(classes.make(alongs.start, downs.start), rows, columns, n_classes)
-            elif number < n_classes:
-                np.multiply.outer(rows[1:] - rows[:-1], columns[1:] - columns[:-1], out=blocks[..., number])
+    def centres(downs: range, alongs: range) -> tuple[Points, Points]:
+        return x_centres[across[alongs.start] : across[alongs.stop]], y_centres[down[downs.start] : down[downs.stop]]
+
+    def class_of(downs: range, alongs: range) -> int | None:
+        x, y = centres(downs, alongs)
+        return labels.uniform((x.item(0), y.item(0), x.item(-1), y.item(-1)))
+
+    def count(piece: _Piece) -> None:
+        downs, alongs, number = piece
+        top, bottom = first_row[downs.start], first_row[downs.stop]
+        left, right = first_column[alongs.start], first_column[alongs.stop]
+        rows, columns = ys[top : bottom + 1] - ys[top], xs[left : right + 1] - xs[left]
+        blocks = sums[top + 1 : bottom + 1, left + 1 : right + 1]
+        if number is None:
+            blocks[:] = block_counts(labels.at(*centres(downs, alongs)), rows, columns, n_classes)
+        elif number < n_classes:
+            np.multiply.outer(rows[1:] - rows[:-1], columns[1:] - columns[:-1], out=blocks[..., number])
 
     pieces = list(_pieces(range(len(down) - 1), range(len(across) - 1), class_of))
-    count([piece for piece in pieces if piece[2] is not None])
-    mixed = sorted((one for one in pieces if one[2] is None), key=lambda one: (one[0].start, one[1].start))  # as stored
-    list(ahead(count, (mixed[first : first + _RUN] for first in range(0, len(mixed), _RUN))))
+    for piece in pieces:
+        if piece[2] is not None:
+            count(piece)
+    mixed = _joined((downs.start, alongs.start) for downs, alongs, number in pieces if number is None)
+    list(ahead(count, mixed, depth=4 * CORES))
     np.cumsum(sums, axis=0, out=sums)
     np.cumsum(sums, axis=1, out=sums)
     bands = sums[ys.searchsorted(tops + grid.size)] - sums[ys.searchsorted(tops)]

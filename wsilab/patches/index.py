@@ -19,7 +19,7 @@ from ..core.progress import progress
 from .counting import Grid, Integers, count_patches
 from ..slides.cohort import Cohort
 from ..slides.labelled import LabelledSlide
-from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES, Box, scaled_box
+from ..slides.legend import CANCER, NORMAL, OTHER, STUDY_CLASSES
 
 # %% ../../nbs/patches/index.ipynb #c05
 CATEGORIES = (*STUDY_CLASSES, "mixed")
@@ -52,10 +52,8 @@ def slide_counts(labelled: LabelledSlide, grid: Grid, downsample: float) -> tupl
     """Return the pixels of each class in each of a slide's patches, as (row, column, class), and in all of it."""
 
     def compute() -> Sequence[Integers]:
-        def uniform(box: Box) -> int | None:
-            return labelled.uniform(scaled_box(box, downsample))
-
-        return count_patches(labelled.at_scale(downsample), uniform, grid, len(labelled.legend.classes))
+        size = labelled.slide.size_at(downsample)
+        return count_patches(labelled.layers, size, downsample, grid, len(labelled.legend.classes))
 
     patches, whole = cached_arrays("counts", labelled, (grid.size, grid.stride, float(downsample)), compute)
     return patches, whole

@@ -138,14 +138,11 @@ class LabelledSlide:
     @cached_property
     def at_scale(self) -> Callable[[float], Raster]:
         """A function from a downsample to the class numbers of the whole slide."""
-        return lru_cache(maxsize=16)(partial(self._layers.raster, self.slide))
-
-    def uniform(self, box: Box) -> int | None:
-        """Return the class number all over a box, if it is quick to see that there is only one."""
-        return self._layers.uniform(box)
+        return lru_cache(maxsize=16)(partial(self.layers.raster, self.slide))
 
     @cached_property
-    def _layers(self) -> _Layers:
+    def layers(self) -> _Layers:
+        """The corrections, the labels and the classes of the rest, as one."""
         return _Layers([layer for layer in (self.corrections, self.labels) if layer], self.tissue_map, self.rest)
 
     @cached_property
