@@ -133,7 +133,7 @@ def _moved_alike(mine, theirs):
     """The weights went the same way, and as far. Not exactly, since the two shuffle differently."""
     lengths = np.linalg.norm(mine), np.linalg.norm(theirs)
     print(f"  cosine between the two changes of weights: {(cosine := mine @ theirs / np.prod(lengths)):.3f}")
-    return cosine > 0.8 and 0.75 < lengths[0] / lengths[1] < 1.33
+    return cosine > 0.9 and 0.75 < lengths[0] / lengths[1] < 1.33
 
 
 def _training(title, plan, size, batch, steps, targets):

@@ -27,21 +27,28 @@ from ..scoring.metrics import ratio
 from ..slides.legend import UNKNOWN
 
 # %% ../../nbs/models/training.ipynb #c04
-Loss = Callable[[Any, Any], Any]  # (class numbers, probabilities) -> the mean loss of the known targets
+Loss = Callable[[Any, Any], Any]  # (class numbers, logits) -> the mean loss of the known targets
 
 
-def cross_entropy(targets: Any, probabilities: Any, weights: Sequence[float] | float = 1.0) -> Any:
+def cross_entropy(targets: Any, logits: Any, weights: Sequence[float] | float = 1.0) -> Any:
     """Return the mean categorical cross-entropy of the known targets, with `weights` by class.
 
     Unknown targets add no loss and no gradient.
     """
     ops = keras.ops
-    numbers = ops.reshape(ops.cast(targets, "int32"), (*ops.shape(probabilities)[:-1], 1))
-    chosen = ops.cast(numbers == ops.arange(probabilities.shape[-1]), "float32")
-    paid = chosen * ops.log(probabilities + 1e-30) * ops.convert_to_tensor(weights, "float32")
+    numbers = ops.reshape(ops.cast(targets, "int32"), (*ops.shape(logits)[:-1], 1))
+    chosen = ops.cast(numbers == ops.arange(logits.shape[-1]), "float32")
+    paid = chosen * ops.log_softmax(logits) * ops.convert_to_tensor(weights, "float32")
     return -ops.sum(paid) / ops.maximum(ops.sum(chosen), 1)
 
 # %% ../../nbs/models/training.ipynb #c06
+def _logits_of(network: Network) -> Network:
+    """Return a network with the same weights, which gives logits."""
+    last = network.layers[-1]
+    apart = isinstance(last, keras.layers.Activation) and last.activation is keras.activations.softmax
+    return keras.Model(network.inputs[0], last.input if apart else keras.ops.log(network.outputs[0] + 1e-30))
+
+# %% ../../nbs/models/training.ipynb #36893ff5
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to train, with Adam. An epoch is one pass over the examples; the last ends when `steps` are taken."""
@@ -67,6 +74,10 @@ class Recipe:
 
 def validation_loss(network: Network, examples: Examples, batch_size: int, loss: Loss = cross_entropy) -> float:
     """Return the mean loss over all known targets: NaN if there are none, and infinite if it overflows."""
+    return _mean_loss(_logits_of(network), examples, batch_size, loss)
+
+
+def _mean_loss(network: Network, examples: Examples, batch_size: int, loss: Loss) -> float:
     total, known = 0.0, 0
     for pixels, targets in ordered_batches(examples, batch_size):
         count = int(np.count_nonzero(targets != UNKNOWN))
@@ -129,6 +140,7 @@ def train(
     per_epoch = examples.count // recipe.batch_size
     if not per_epoch:
         raise WsilabError(f"{examples.count} patches do not fill one batch of {recipe.batch_size}.")
+    network = _logits_of(network)
     network.compile(recipe.optimiser(), lambda targets, output: loss(targets, output), auto_scale_loss=False)
     network.optimizer.build(network.trainable_variables)
     best, history = _restore(state, network) if state and state.exists() else ([], [])
@@ -142,7 +154,7 @@ def train(
         )
         label = f"Epoch {epoch + 1} of {epochs}"
         mean, waiting = _fit_epoch(network, progress(islice(batches, steps), label, steps), epoch)
-        held_out = validation_loss(network, validation, recipe.batch_size, held_out_loss)
+        held_out = _mean_loss(network, validation, recipe.batch_size, held_out_loss)
         if held_out == math.inf or not all(np.isfinite(weights).all() for weights in network.get_weights()):
             raise _diverged(epoch)
         if recipe.keep_best and held_out < np.nanmin([math.inf, *(row["validation_loss"] for row in history)]):
