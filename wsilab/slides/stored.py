@@ -7,6 +7,7 @@ __all__ = ['MAX_SIDE', 'MAX_PIECE', 'Stored', 'check_size', 'decoding', 'open_ti
 
 # %% ../../nbs/slides/stored.ipynb #c02
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -65,12 +66,21 @@ def decoding(path: Path, what: str = "it", error: type[WsilabError] = WsilabErro
         raise error(f"{path} is damaged or cut short: {what} cannot be decoded ({cause}). Copy it again.") from cause
 
 # %% ../../nbs/slides/stored.ipynb #c06
-_STRETCH = 1 << 14
+_AHEAD = 1 << 19
+_fetched = threading.local()
 
 
-@lru_cache(maxsize=64)
-def _stretch(fetch: Callable[[int, int], bytes], number: int) -> bytes:
-    return fetch(number * _STRETCH, 2 * _STRETCH)
+def _fetch(path: Path, reader: object, offset: int, length: int) -> bytes:
+    """Return some of a file's bytes. While a thread reads straight on, it fetches twice as many each time."""
+    last, start, data = getattr(_fetched, "piece", (None, 0, b""))
+    follows = last is reader and 0 <= offset - start <= len(data) + 64
+    if not follows or offset + length > start + len(data):
+        with path.open("rb", buffering=0) as file:
+            start = file.seek(offset)
+            data = file.read(max(length, min(2 * len(data), _AHEAD) * follows))
+        if length <= _AHEAD:
+            _fetched.piece = reader, start, data
+    return bytes(data[offset - start : offset - start + length])
 
 
 @lru_cache(maxsize=64)
@@ -101,17 +111,10 @@ def _page_reader(path: Path, page: Any) -> Callable[[int, int], list[Pixels] | N
         tile: Pixels = raw_decode(data, index, jpegtables=tables, _fullsize=tiled)[0][0]
         return tile
 
-    def fetch(offset: int, length: int) -> bytes:
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(length)
-
     def plane(index: int) -> Pixels:
-        offset, length = offsets.item(index), lengths.item(index)
-        if tiled and length * 64 < width * height <= 64 * _STRETCH:
-            number, start = divmod(offset, _STRETCH)
-            return _decode_blank(decode, _stretch(fetch, number)[start : start + length])
-        return decode(fetch(offset, length), index)
+        data = _fetch(path, decode, offsets.item(index), lengths.item(index))
+        blank = tiled and len(data) * 64 < width * height <= 2**20
+        return _decode_blank(decode, data) if blank else decode(data, index)
 
     def read(along: int, row: int) -> list[Pixels] | None:
         with decoding(path, f"the tile in column {along}, row {row}", DamagedTileError):
