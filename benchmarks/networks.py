@@ -250,7 +250,9 @@ def learning():
     goal = max(dice for _, dice in _dice_by_time(plan, paper))
     seconds, dice = _dice_by_time(plan, standard, goal)[-1]
     outcome = f"{_LIMIT / seconds:.1f}x" if dice >= goal else "never reached"
-    print(f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal and seconds * 10 <= _LIMIT else 'MISSED'}")
+    print(
+        f"  {goal:.3f}: {outcome}; target 10x, {'met' if dice >= goal > 0.1 and seconds * 10 <= _LIMIT else 'MISSED'}"
+    )
 
 
 _BARE = """

@@ -43,6 +43,11 @@ def test_index_equals_a_naive_count(tmp_path_factory, width, height, size, strid
     assert listed(path, size, stride, downsample) == naive(mask, size, stride, downsample)
 
 
+def test_patches_that_straddle_chunks(tmp_path):
+    mask = blobs(4300, 2300, values=(0, 0, 0, 1, 2, 9), side=333)
+    assert listed(write_cohort(tmp_path, {"a": mask}), 384, 150) == naive(mask, 384, 150, 1)
+
+
 @pytest.mark.parametrize(("tile", "coarser", "downsample"), [(None, 1, 1), (256, 1, 1), (64, 1, 2.5), (64, 4, 1)])
 def test_large_plain_areas_hide_no_lone_pixel(tmp_path, tile, coarser, downsample):
     stored = blobs(4300 // coarser, 2300 // coarser, 1, values=(0, 0, 1, 2, 9), side=1300 // coarser).copy()
