@@ -6,6 +6,7 @@
 __all__ = ['FORMAT', 'check_format', 'Record', 'save_arrays', 'saved_arrays']
 
 # %% ../../nbs/core/records.ipynb #c02
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from .errors import WsilabError
+from .errors import DamagedError, WsilabError
 from .files import write_text, writing
 
 # %% ../../nbs/core/records.ipynb #c03
@@ -41,7 +42,7 @@ class Record(BaseModel):
             check_format(Record.model_validate_json(stored).format, source)
             return cls.model_validate_json(stored)
         except ValidationError as cause:
-            raise WsilabError(f"{source} is damaged, or wsilab did not write it.") from cause
+            raise DamagedError(f"{source} is damaged, or wsilab did not write it.") from cause
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -66,5 +67,5 @@ def saved_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
             check_format(int(saved["format"]), path)
             yield saved
-    except (BadZipFile, KeyError) as cause:
-        raise WsilabError(f"{path} is damaged, or wsilab did not write it.") from cause
+    except (BadZipFile, KeyError, EOFError, zlib.error) as cause:
+        raise DamagedError(f"{path} is damaged, or wsilab did not write it.") from cause
