@@ -37,6 +37,16 @@ def test_a_stored_study_is_still_the_same_study(home):
     assert Cohort.load(home / "cohort")["s0"].classes(0, 0, 9, 9).min() == 255
 
 
+def test_a_stored_study_whose_labels_are_now_read_otherwise_takes_no_new_run_but_still_opens(home):
+    stored = json.loads((home / "study/study.json").read_text())
+    stored["pixels"]["s1"][1] -= 200  # as if an overlap had cost it some cancer then
+    (home / "study/study.json").write_text(json.dumps(stored))
+    done = wsilab("study", home / "cohort", "--out", home / "study", *STUDY[:-1], 2)
+    assert (done.status, "reads the labels of s1 differently" in done.err) == (1, True)
+    assert [run.name for run in (home / "study/runs").iterdir()] == ["balanced-seed-1"]
+    assert wsilab("report", home / "study").status == 0
+
+
 def test_a_stored_model_gives_its_stored_scores(home):
     [run] = (study := load_study(home / "study")).finished
     evaluate(load_model(home / "study" / run / "model.keras"), Cohort.load(home / "cohort"), home / "again")

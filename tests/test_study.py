@@ -1,6 +1,7 @@
 """Whole studies, through real kernels, on a tiny cohort."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,15 @@ import nbformat
 import pandas as pd
 import pytest
 import tifffile
-from making import TINY, options, small_cohort, wsilab
+from making import TINY, damage_tile, options, small_cohort, wsilab
+from processes import COMMAND
 
+from wsilab.core import machine
+from wsilab.models.precision import trains_in_bfloat16
 from wsilab.studies import runner
 from wsilab.studies.notebooks import lab_notebook
 from wsilab.studies.parameters import PARAMETERS
+from wsilab.studies.settings import study_settings
 
 METRICS = ["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc", "dice"]
 
@@ -172,3 +177,47 @@ import wsilab.studies.runner, wsilab.studies.evaluation, wsilab.views.comparison
 assert "keras" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_cut_short_table_of_scores_is_named_and_can_be_made_again(home, tmp_path):
+    shutil.copytree(home, tmp_path, dirs_exist_ok=True)
+    scores = tmp_path / "out/runs/natural-seed-1/scores.parquet"
+    os.truncate(scores, 1000)
+    done = wsilab("report", tmp_path / "out")
+    assert (done.status, done.err.startswith(f"Error: {scores} is damaged or cut short")) == (1, True), done.err
+    scores.unlink()
+    assert wsilab("study", tmp_path / "cohort", "--out", tmp_path / "out", "--seeds", 2, *options(TINY)).status == 0
+    assert (tmp_path / "out/runs.csv").read_text() == (home / "out/runs.csv").read_text()
+
+
+def test_damage_in_training_and_a_single_seed_are_told_in_the_report(home, tmp_path):
+    cohort = small_cohort(tmp_path / "cohort", ["train"] * 4 + ["validation"] + ["test"] * 3)
+    for number in range(8):
+        damage_tile(tmp_path / "cohort/s1.tif", number)
+    done = wsilab("study", cohort, "--out", tmp_path / "out", "--seeds", 1, "--distribution", "natural", *options(TINY))
+    assert done.status == 0, done.err
+    patches = pd.read_parquet(tmp_path / "out/runs/natural-seed-1/patches.parquet")
+    damaged = len(patches.query("slide == 's1' and y < 128"))
+    report, whole = ((folder / "out/report.html").read_text(encoding="utf-8") for folder in (tmp_path, home))
+    assert damaged and f"are: s1 ({damaged})." in report
+    assert ("damaged tiles" in whole, "luck of training" in whole, "luck of training" in report) == (False, True, False)
+
+
+def test_a_gpu_that_the_back_end_cannot_use_does_not_select_bfloat16(tmp_path):
+    (driver := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-aa, NVIDIA A100, 8.0'\n")
+    driver.chmod(0o755)
+    given = options({**TINY, "preset": "standard"})
+    command = [*COMMAND, "study", small_cohort(tmp_path), "--out", tmp_path / "out", "--dry-run", *given]
+    environment = {
+        **os.environ,
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "GPU-aa",
+    }
+    assert "epochs in float32" in subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+
+
+def test_bfloat16_is_no_default_on_a_processor_that_has_it(monkeypatch):
+    monkeypatch.setattr(machine, "_processor_says", lambda _: "avx2 avx512_bf16")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    trains_in_bfloat16.cache_clear()
+    assert (machine.has_bfloat16(), study_settings({}).settled().precision) == (True, "float32")

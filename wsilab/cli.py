@@ -39,6 +39,7 @@ _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Use this Dask 
 _model_mpp = click.option(
     "--model-mpp", type=float, metavar="X", help="The µm/px of the model's training patches, if it does not record it."
 )
+_enlarge = click.option("--enlarge", is_flag=True, help="Accept slides coarser than any that the model learnt from.")
 _precision = click.option(
     "--precision",
     type=click.Choice(["float32", "bfloat16"]),
@@ -292,6 +293,7 @@ def _load(path: Path, precision: str, mpp: float | None) -> "Model":
 )
 @click.option("--no-crop", is_flag=True, help="Write outlines for a QuPath project that opens slides with --no-crop.")
 @_model_mpp
+@_enlarge
 @_precision
 @_scheduler
 def predict(
@@ -302,6 +304,7 @@ def predict(
     skip_glass: bool | None,
     no_crop: bool,
     model_mpp: float | None,
+    enlarge: bool,
     precision: str,
     scheduler: str | None,
     **tidying: Any,
@@ -310,29 +313,37 @@ def predict(
     from wsilab.scoring.smoothing import Smoothing
     from wsilab.studies import predictions
 
-    opened = predictions.open_slides(slides, mpp)
-    options = predictions.Options(skip_glass=skip_glass, smoothing=Smoothing(**tidying), cropped=not no_crop)
+    options = predictions.Options(
+        skip_glass=skip_glass, smoothing=Smoothing(**tidying), cropped=not no_crop, enlarge=enlarge
+    )
     if not tidying["kind"] and options.smoothing != Smoothing(min_cells=tidying["min_cells"]):
         raise WsilabError("--radius and --smooth-threshold need --smooth average or --smooth gaussian.")
 
-    from wsilab.views.classes import save_overview
+    failures = dict[str, str]()
+    if opened := predictions.open_slides(slides, mpp, failures):
+        loaded = _load(model, "float32" if scheduler else precision, model_mpp)
+        predictions.check_request(loaded, opened, options, out)
+        opened = predictions.at_models_scale(loaded, opened, options, failures)
+    if opened:
+        from wsilab.views.classes import save_overview
 
-    loaded = _load(model, "float32" if scheduler else precision, model_mpp)
-    predictions.check_fit(loaded, opened, options, out)
-    print(loaded)
-    try:
-        if scheduler:
-            again = _options_again(click.get_current_context(), but={"scheduler", "out"})
-            command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
-            _fail(predictions.predict_on_cluster(scheduler, command, model, opened, out), "slide")
-        else:
-            for slide in opened:
-                print(
-                    f"{slide.name}: {predictions.predict_once(loaded, slide, out, options, save_overview)}", flush=True
-                )
-    finally:
-        predictions.write_predictions(out)
-    print(out.absolute())
+        print(loaded, *(f"{name}: left out. {cause}" for name, cause in failures.items()), sep="\n", flush=True)
+        try:
+            if scheduler:
+                again = _options_again(click.get_current_context(), but={"scheduler", "out"})
+                command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
+                failures |= predictions.predict_on_cluster(scheduler, command, model, opened, out)
+            else:
+                for slide in opened:
+                    with predictions.noting_failure(failures, slide.name):
+                        summary = predictions.predict_once(loaded, slide, out, options, save_overview)
+                        print(f"{slide.name}: {summary}", flush=True)
+        finally:
+            predictions.write_predictions(out)
+        print(out.absolute())
+    if len(slides) == 1 and failures:
+        raise WsilabError(*failures.values())
+    _fail(failures, "slide")
 
 
 def _options_again(context: click.Context, but: set[str]) -> list[str]:
@@ -353,17 +364,18 @@ def _options_again(context: click.Context, but: set[str]) -> list[str]:
 @click.argument("source", type=_PATH, metavar="COHORT_OR_PATCH_FOLDER")
 @_out
 @_model_mpp
+@_enlarge
 @_precision
-def evaluate(model: Path, source: Path, out: Path, model_mpp: float | None, precision: str) -> None:
+def evaluate(model: Path, source: Path, out: Path, model_mpp: float | None, enlarge: bool, precision: str) -> None:
     """Score a model on the test split, or on everything if there is none."""
     from wsilab.slides.cohort import Cohort
     from wsilab.studies import classified, evaluation
 
     loaded = _load(model, precision, model_mpp)
     if loaded.card.answers == "patches":
-        classified.evaluate_classifier(loaded, source, out)
+        classified.evaluate_classifier(loaded, source, out, enlarge)
     else:
-        evaluation.evaluate(loaded, Cohort.load(source), out)
+        evaluation.evaluate(loaded, Cohort.load(source), out, enlarge)
     _report(out)
 
 

@@ -86,11 +86,18 @@ def _fingerprint(path: Path, length: int, sampled: bool, _stamp: tuple[int, ...]
         return hashed.hexdigest()[:32]
 
 # %% ../../nbs/core/files.ipynb #c13
-def file_name(text: str) -> str:
-    """Return `text` if it is a valid file name everywhere, else a valid name that no other text gets."""
+def file_name(text: str, suffix: str = ".geojson") -> str:
+    """Return `text` if it is a valid file name everywhere, else a valid name that no other text gets.
+
+    The name leaves room for `suffix` in the 255 bytes that file systems allow.
+    """
     name = re.sub(r'[<>:"/\\|?*\x00-\x1f]|^[. ]|[. ]$', "_", text)[:80]
     name = re.sub(r"^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", "_", name, flags=re.IGNORECASE)
-    return name if name == text else f"{name}-{digest(text)[:6]}"
+    room = 255 - len(suffix)
+    if name == text and len(name.encode(errors="replace")) <= room:
+        return name
+    tag = f"-{digest(text)[:6]}"
+    return name.encode(errors="replace")[: room - len(tag)].decode(errors="ignore") + tag
 
 # %% ../../nbs/core/files.ipynb #c16
 def relative(path: Path, folder: Path) -> str:

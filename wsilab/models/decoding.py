@@ -14,12 +14,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.files import file_name, writing
+from ..core.files import writing
 from ..core.palette import colour_table
 from ..core.progress import progress
 from ..core.tables import write_table
 from .saved import Model
-from ..patches.batches import Examples, ordered_batches, read_window
+from ..patches.batches import Examples, ordered_batches
 from ..scoring.costs import Rule
 from ..scoring.exports import traced, write_probabilities
 from ..scoring.lesions import Longest
@@ -27,7 +27,8 @@ from ..scoring.regions import Probabilities
 from ..scoring.smoothing import Smoothing, class_map
 from ..slides.geojson import write_geojson
 from ..slides.legend import UNKNOWN, ClassMap, cancer_class
-from ..slides.raster import Raster
+from ..slides.outputs import prediction_name
+from ..slides.raster import Pixels, Raster
 from ..slides.slide import Slide
 from ..slides.tissue_map import TissueMap
 
@@ -71,12 +72,13 @@ def decode(model: Model, slide: Slide, skip_glass: bool | None = None) -> Probab
     side, skipping = card.size * downsample, card.glass is None if skip_glass is None else skip_glass
     wanted = _with_tissue(slide, rows, columns, side) if skipping else np.ones((rows, columns), bool)
     corners = np.argwhere(wanted)[:, ::-1] * side
-    cells = Examples(
-        len(corners),
-        lambda number: read_window(slide, corners[number, 0], corners[number, 1], card.size, downsample, 0),
-    )
+
+    def read(number: int) -> tuple[Pixels, ClassMap]:
+        pixels, damaged = slide.salvage(corners[number, 0], corners[number, 1], card.size, card.size, downsample)
+        return pixels, np.array(UNKNOWN if damaged.any() else 0, np.uint8)
+
     probabilities = np.full((rows, columns, len(card.classes)), np.nan, np.float32)
-    probabilities[wanted] = classify(model, cells, f"Classifying {slide.name}")
+    probabilities[wanted] = classify(model, Examples(len(corners), read), f"Classifying {slide.name}")
     return probabilities
 
 
@@ -93,7 +95,7 @@ def decode_slide(
     Return the maps by name, cancer's highest probability, and its longest diameter in level-0 pixels. Those two are NaN
     if no class is cancer.
     """
-    card, name = model.card, file_name(slide.name)
+    card, name = model.card, prediction_name(slide.name)
     probabilities, colours = decode(model, slide, skip_glass), colour_table(card.classes)
     maps = {"classes": class_map(probabilities, card.rule)} | (
         {"smoothed": smoothing.apply(probabilities, card.rule)} if smoothing and smoothing != Smoothing() else {}

@@ -7,7 +7,9 @@ __all__ = ['Card', 'Model', 'load_model']
 
 # %% ../../nbs/models/saved.ipynb #c02
 import hashlib
+import io
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,22 +18,22 @@ from zipfile import BadZipFile, ZipFile
 
 from pydantic import PositiveInt
 
-from ..core.errors import WsilabError, unknown_name
+from ..core.errors import WsilabError, decoding, listed, refuse, unknown_name
 from ..core.files import digest, writing
 from ..core.machine import has_bfloat16
 from ..core.records import Record
 from .backend import Network, gpu_in_use, keras
 from .converting import for_prediction
+from .vetting import CARD_ENTRY, vet_model
 from ..scoring.costs import Rule
 from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
+from ..slides.enlarging import refuse_coarser
+from ..slides.identity import Fingerprints, pooled_fingerprints
 from ..slides.raster import Pixels
-from ..slides.slide import check_mpp
+from ..slides.slide import Slide, check_mpp
 
 # %% ../../nbs/models/saved.ipynb #c04
-_ENTRY = "wsilab.json"
-
-
 class Card(Record):
     """What a model was trained for. Lengths are output pixels."""
 
@@ -42,10 +44,39 @@ class Card(Record):
     reach: int = 0
     multiple: PositiveInt = 1  # tiles must start and end on multiples of this
     glass: str | None = None  # a classifier's class for empty glass
-    trained_on: tuple[str, ...] = ()  # fingerprints of slides or patch files, without their names
+    coarsest_mpp: float | None = None  # of what it learnt from, if that is known
+    trained_on: tuple[str, ...] = ()  # fingerprints of slides, their pixels and their patients, or of patch files
     validated_on: tuple[str, ...] = ()
     rule: Rule = Rule()  # how probabilities become classes
     generated: bool = False  # trained on generated slides
+
+    def check_scale(self, slides: Sequence[Slide], enlarge: bool = False) -> None:
+        """Refuse slides that cannot be read at the model's scale or, unless `enlarge`, that are too coarse for it."""
+        scale = self.scale
+        scale.check(slides)
+        if scale.mpp and not enlarge:
+            coarsest = self.coarsest_mpp or scale.mpp / min(1, scale.downsample)  # else that of its median slide
+            refuse_coarser(slides, coarsest, "Use a finer scan, or give --enlarge to go on all the same.")
+
+    def refuse_seen(self, slides: Mapping[str, Fingerprints], source: object) -> None:
+        """Refuse to be scored on slides of `source`, given by name, if the model learnt from them or their patients."""
+        known, problems = set(self.trained_on), []
+        same = [name for name, one in slides.items() if one.file in known or one.pixels in known]
+        if same:
+            problems.append(
+                f"The model learnt from {listed(same)}, so a score there would flatter it. "
+                "Mark only slides that it has not seen as `test`."
+            )
+        if related := [name for name, one in slides.items() if one.patient in known and name not in same]:
+            problems.append(
+                f"The model learnt from other slides of the patients of {listed(related)}, so a score there would "
+                "flatter it. Leave those slides out or, if these are other people, give them other patient ids."
+            )
+        refuse(source, problems)
+
+    def was_validated_on(self, slides: Iterable[Fingerprints]) -> bool:
+        """Tell whether any of these slides, or their patients, chose the model's epoch."""
+        return not set(self.validated_on).isdisjoint(pooled_fingerprints(slides))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +119,13 @@ class Model:
         with writing(Path(path)) as partial:
             self.network.save(partial)
             with ZipFile(partial, "a") as archive:
-                archive.writestr(_ENTRY, self.card.model_dump_json(indent=1))
+                archive.writestr(CARD_ENTRY, self.card.model_dump_json(indent=1))
 
 
 def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: float | None = None) -> Model:
     """Open a model that wsilab saved, to predict in "float32" or "bfloat16". It runs no code from the file.
 
+    A network with anything but Keras's own layers, or with one that loads or runs something else, is refused.
     `mpp` is the µm/px of the patches that it learnt from, for a model that does not record it.
     """
     check_mpp(path, mpp)
@@ -103,14 +135,16 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
         raise WsilabError("This machine has no bfloat16, and would be very slow in it. Use float32.")
     if not Path(path).is_file():
         raise WsilabError(f"{path}: there is no such file. A study's models are in its runs/*/model.keras.")
+    content = io.BytesIO(Path(path).read_bytes())
+    with decoding(path, remedy="Is it a .keras model that wsilab saved?"), ZipFile(content) as archive:
+        if garbled := archive.testzip():
+            raise BadZipFile(f"its {garbled} fails its checksum")
+        card = Card.parse(archive.read(CARD_ENTRY), path)
+        vet_model(archive, path)
+    if mpp and card.scale.mpp:
+        raise WsilabError(f"{path} records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
+    card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
     try:
-        with ZipFile(path) as archive:
-            card = Card.parse(archive.read(_ENTRY), path)
-        if mpp and card.scale.mpp:
-            raise WsilabError(f"{path} records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
-        card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
         return Model(keras.saving.load_model(Path(path).absolute(), compile=False, safe_mode=True), card, precision)
-    except WsilabError:
-        raise
-    except (BadZipFile, KeyError, ValueError, TypeError, OSError) as cause:
-        raise WsilabError(f"{path} is damaged, or is no .keras model that wsilab saved ({cause}).") from cause
+    except (KeyError, ValueError, TypeError) as cause:
+        raise WsilabError(f"{path} is no .keras model that this version of Keras loads ({cause}).") from cause

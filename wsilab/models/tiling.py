@@ -60,6 +60,7 @@ class Predicted:
     row: int
     probabilities: Probabilities
     called: ClassMap
+    unread: NDArray[np.bool_]  # where it is damaged or skipped
 
 
 def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap | None = None) -> Iterator[Predicted]:
@@ -75,11 +76,11 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
         return pixels[None], damaged[centre]
 
     tiles = zip(corners, ahead(read, corners, depth=1), strict=True)
-    for (column, row), (pixels, unseen) in progress(tiles, f"Predicting {slide.name}", len(corners)):
+    for (column, row), (pixels, unread) in progress(tiles, f"Predicting {slide.name}", len(corners)):
         if pixels is None:
             probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
         else:
             probabilities = model.predict(pixels)[0][centre]
         called = model.card.rule.decide(probabilities)
-        called[unseen] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
-        yield Predicted(column=column, row=row, probabilities=probabilities, called=called)
+        called[unread] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
+        yield Predicted(column=column, row=row, probabilities=probabilities, called=called, unread=unread)

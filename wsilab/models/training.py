@@ -41,14 +41,14 @@ def cross_entropy(targets: Any, logits: Any, weights: Sequence[float] | float = 
     paid = chosen * ops.log_softmax(logits) * ops.convert_to_tensor(weights, "float32")
     return -ops.sum(paid) / ops.maximum(ops.sum(chosen), 1)
 
-# %% ../../nbs/models/training.ipynb #c06
+# %% ../../nbs/models/training.ipynb #c07
 def _logits_of(network: Network) -> Network:
     """Return a network with the same weights, which gives logits."""
     last = network.layers[-1]
     apart = isinstance(last, keras.layers.Activation) and last.activation is keras.activations.softmax
     return keras.Model(network.inputs[0], last.input if apart else keras.ops.log(network.outputs[0] + 1e-30))
 
-# %% ../../nbs/models/training.ipynb #36893ff5
+# %% ../../nbs/models/training.ipynb #c08
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to train, with Adam. An epoch is one pass over the examples; the last ends when `steps` are taken."""
@@ -84,21 +84,22 @@ def _mean_loss(network: Network, examples: Examples, batch_size: int, loss: Loss
         total, known = total + float(loss(targets, network.predict_on_batch(pixels))) * count, known + count
     return math.inf if math.isnan(total) else ratio(total, known)
 
-# %% ../../nbs/models/training.ipynb #c08
+# %% ../../nbs/models/training.ipynb #c10
 def _variables(network: Network) -> list[Any]:
     return [*network.variables, *network.optimizer.variables]
 
 
-def _save(path: Path, network: Network, best: list[Any], history: list[dict[str, float]]) -> None:
+def _save(path: Path, network: Network, best: list[Any], history: list[dict[str, float]], damaged: set[int]) -> None:
     now = {f"variable_{number}": keras.ops.convert_to_numpy(one) for number, one in enumerate(_variables(network))}
     kept = {f"best_{number}": weights for number, weights in enumerate(best)}
-    save_arrays(path, {**now, **kept, "history": json.dumps(history)}, compressed=False)
+    save_arrays(path, {**now, **kept, "history": json.dumps(history), "damaged": sorted(damaged)}, compressed=False)
 
 
-def _restore(path: Path, network: Network) -> tuple[list[Any], list[dict[str, float]]]:
+def _restore(path: Path, network: Network, damaged: set[int]) -> tuple[list[Any], list[dict[str, float]]]:
     with saved_arrays(path) as saved:
         for number, variable in enumerate(_variables(network)):
             variable.assign(saved[f"variable_{number}"])
+        damaged.update(map(int, saved.get("damaged", ())))
         return [saved[name] for name in saved if name.startswith("best_")], json.loads(str(saved["history"]))
 
 
@@ -143,7 +144,7 @@ def train(
     network = _logits_of(network)
     network.compile(recipe.optimiser(), lambda targets, output: loss(targets, output), auto_scale_loss=False)
     network.optimizer.build(network.trainable_variables)
-    best, history = _restore(state, network) if state and state.exists() else ([], [])
+    best, history = _restore(state, network, examples.damaged) if state and state.exists() else ([], [])
     epochs = math.ceil(recipe.steps / per_epoch)
     if history:
         print(f"Epoch {len(history)} of {epochs}: done before", flush=True)
@@ -162,7 +163,7 @@ def train(
         spent = {"seconds": time.perf_counter() - started, "waiting": waiting}
         history.append({"epoch": epoch + 1, "loss": mean, "validation_loss": held_out, **spent})
         if state:
-            _save(state, network, best, history)
+            _save(state, network, best, history, examples.damaged)
         print(f"{label}: loss {mean:.3f}, validation loss {held_out:.3f}", flush=True)
         if watch:
             watch(pd.DataFrame(history))

@@ -11,11 +11,12 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from ..core.cache import cached_arrays
 from ..core.errors import WsilabError
 from ..core.progress import progress
 from .areas import PixelArea, PolygonArea, areas_of
 from .counting import MAX_PATCHES, Grid, Integers
-from .index import cached_arrays, slide_counts, with_owners
+from .index import label_cache_key, slide_counts, with_owners
 from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
 
@@ -46,13 +47,14 @@ def extract_windows(cohort: Cohort, grid: Grid, scale: Scale, shortcut: bool = F
     """List the windows of every annotated area: slide, patient, split, level-0 x and y, and class."""
 
     def find(labelled: LabelledSlide, downsample: float) -> Integers:
-        def compute() -> list[Integers]:
+        def compute() -> dict[str, Integers]:
             areas = areas_of(labelled, downsample, larger_than=0 if shortcut else grid.size**2 / 2)
             found = [np.insert(sweep(area, grid, shortcut), 2, number, axis=1) for number, area in areas]
             rows = np.concatenate([np.empty((0, 3), np.int64), *found])
-            return [rows[np.lexsort((rows[:, 2], rows[:, 0], rows[:, 1]))]]
+            return {"rows": rows[np.lexsort((rows[:, 2], rows[:, 0], rows[:, 1]))]}
 
-        return cached_arrays("windows", labelled, (grid.size, grid.stride, float(downsample), shortcut), compute)[0]
+        key = label_cache_key(labelled, grid.size, grid.stride, float(downsample), shortcut)
+        return cached_arrays("windows", key, compute)["rows"]
 
     return _table(cohort, scale, find)
 

@@ -25,6 +25,7 @@ from .regions import Probabilities
 from ..slides.cohort import Scale
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import CANCER, UNKNOWN
+from ..slides.outputs import DETECTIONS, HEADED_DETECTIONS
 
 # %% ../../nbs/scoring/lesions.ipynb #c04
 WORKING_MPP, GROWTH, ISOLATED, MACRO = 7.8, 37.5, 275, 2000  # µm
@@ -97,10 +98,11 @@ def detect(probability: Probabilities, downsample: float) -> pd.DataFrame:
     return pd.concat(new).sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
 
-def write_detections(path: Path, detections: pd.DataFrame) -> None:
-    """Write CAMELYON16's form: score, x and y, with no header."""
-    with writing(path) as partial:
-        detections.to_csv(partial, header=False, index=False)
+def write_detections(folder: Path, name: str, detections: pd.DataFrame) -> None:
+    """Write score, x and y for both of CAMELYON16's scripts: the first wants no header, and the present one `p,x,y`."""
+    for subfolder, header in {DETECTIONS: False, HEADED_DETECTIONS: ["p", "x", "y"]}.items():
+        with writing(folder / subfolder / f"{name}.csv") as partial:
+            detections.to_csv(partial, header=header, index=False)
 
 
 def match(lesions: Lesions, detections: pd.DataFrame, coarse: CoarseMap) -> pd.DataFrame:

@@ -4,22 +4,30 @@
 
 # %% auto #0
 __all__ = ['STUDY_FILE', 'EVALUATION_FILE', 'EXTRACTION_FILE', 'CLASSIFIER_FILE', 'CLASSIFIED_FILE', 'PREDICTIONS_FILE',
-           'RECORDS', 'FORMS', 'mark', 'prediction_files', 'predicted_in']
+           'RECORDS', 'DETECTIONS', 'HEADED_DETECTIONS', 'FORMS', 'prediction_name', 'mark', 'prediction_files',
+           'predicted_in']
 
-# %% ../../nbs/slides/outputs.ipynb #13b1a1e3
+# %% ../../nbs/slides/outputs.ipynb #c02
 from pathlib import Path
 
+from ..core.files import file_name
 from .geojson import is_predicted
 
-# %% ../../nbs/slides/outputs.ipynb #1d8bed90
+# %% ../../nbs/slides/outputs.ipynb #c04
 STUDY_FILE, EVALUATION_FILE, EXTRACTION_FILE = "study.json", "evaluation.json", "extraction.json"
 CLASSIFIER_FILE, CLASSIFIED_FILE = "classifier.json", "classified.json"
 PREDICTIONS_FILE, RECORDS = "predictions.csv", ".predictions"
 _PROBABILITY = ".probability.ome.tif"
+DETECTIONS, HEADED_DETECTIONS = "detections", "detections-with-header"
 FORMS = {  # what only one kind of model writes for a slide
-    "pixels": ("{}.classes.tif", "{}.regions.csv", "detections/{}.csv"),
+    "pixels": ("{}.classes.tif", "{}.regions.csv", DETECTIONS + "/{}.csv", HEADED_DETECTIONS + "/{}.csv"),
     "patches": ("{}.classes.png", "{}.smoothed.png", "{}.overview.png", "{}.legend.csv", "{}.cells.csv"),
 }
+
+
+def prediction_name(slide: str) -> str:
+    """Return how a prediction's files name a slide."""
+    return file_name(slide, _PROBABILITY)
 
 
 def mark(out: Path, name: str) -> Path:

@@ -9,11 +9,10 @@ __all__ = ['begin', 'record_timings', 'end']
 import warnings
 from pathlib import Path
 
-import pandas as pd
-
 from ..core.files import remove
 from ..core.locks import release
 from ..core.machine import gpus, has_bfloat16
+from ..core.tables import read_stored_table
 from ..models.backend import gpu_in_use, keras, uses_onednn
 from ..scoring.stored import PARTS
 from .folder import ERROR_FILE
@@ -39,7 +38,7 @@ def begin(folder: Path, provenance: Provenance) -> None:
 
 def record_timings(folder: Path, scoring: float) -> None:
     """Record how long the epochs in `history.csv` took, and the seconds of `scoring`."""
-    history = pd.read_csv(folder / "history.csv")
+    history = read_stored_table(folder / "history.csv")
     spent = {"training": history["seconds"].sum(), "waiting_for_data": history["waiting"].sum(), "scoring": scoring}
     record_seconds(folder, spent)
 

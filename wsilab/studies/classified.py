@@ -19,13 +19,13 @@ import pandas as pd
 from ..core.errors import WsilabError, listed, refuse
 from ..core.files import digest, relative, remove, write_json
 from ..core.locks import locked
-from ..core.records import Record, save_arrays, saved_arrays
+from ..core.records import READING, Record, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..scoring.confusion import by_class, confusion, estimates, overall
 from ..scoring.regions import Probabilities
 from ..scoring.statistics import Estimate
-from ..scoring.stored import PARTS, SCORES_FILE
+from ..scoring.stored import PARTS, SCORES_FILE, read_scored
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.outputs import CLASSIFIED_FILE, EXTRACTION_FILE
@@ -79,7 +79,11 @@ def _classify(model: "Model", source: Source, patches: pd.DataFrame, out: Path) 
     found, seconds, starts = [], 0.0, range(0, len(patches), _PART)
     for number, start in enumerate(starts, 1):
         rows, started = patches[start : start + _PART], time.perf_counter()
-        part = out / PARTS / f"{digest(model.identity, table_digest(rows.reset_index(drop=True).reset_index()))}.npz"
+        part = (
+            out
+            / PARTS
+            / f"{digest(READING, model.identity, table_digest(rows.reset_index(drop=True).reset_index()))}.npz"
+        )
         if not (done := part.exists()):
             probabilities = classify(model, source.examples(rows.assign(**{"class": "any"}), ["any"]))
             save_arrays(part, {"probabilities": probabilities, "seconds": time.perf_counter() - started})
@@ -173,10 +177,10 @@ def _folder_for(card: "Card", path: Path) -> Source:
     return source
 
 
-def _cohort_for(card: "Card", path: Path) -> Source:
+def _cohort_for(card: "Card", path: Path, enlarge: bool) -> Source:
     cohort = Cohort.load(path).tested()
     refuse(cohort.path, check_slides(cohort))
-    card.scale.check(labelled.slide for labelled in cohort)
+    card.check_scale([labelled.slide for labelled in cohort], enlarge)
     return cohort_source(cohort, card.size, card.scale)
 
 
@@ -207,10 +211,10 @@ def _unseen(card: "Card", source: Source, path: Path) -> tuple[pd.DataFrame, lis
     return patches[~seen], [note for note, holds in notes.items() if holds]
 
 
-def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
+def evaluate_classifier(model: "Model", path: Path, out: Path, enlarge: bool = False) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
-    source = (_folder_for if is_patch_folder(path) else _cohort_for)(model.card, path)
+    source = _folder_for(model.card, path) if is_patch_folder(path) else _cohort_for(model.card, path, enlarge)
     patches, notes = _unseen(model.card, source, path)
     with locked(out / ".lock"):
         if (out / CLASSIFIED_FILE).exists():
@@ -220,7 +224,7 @@ def evaluate_classifier(model: "Model", path: Path, out: Path) -> pd.DataFrame:
             refuse_changes(out, "evaluation", ["The model, its precision or the patches differ."] * differs)
         return score_patches(model, source, patches, out, notes)
 
-# %% ../../nbs/studies/classified.ipynb #f53a99ad
+# %% ../../nbs/studies/classified.ipynb #c06
 @dataclass(frozen=True, eq=False)
 class ClassifierResults:
     """The reported split's scores, and its worst mistakes with their pixels."""
@@ -240,7 +244,7 @@ def load_classified(folder: Path) -> ClassifierResults:
     """Read what `score_patches` wrote."""
     if not (folder / CLASSIFIED_FILE).exists():
         raise WsilabError(f"The classifier in {folder} has not finished, so there is nothing to report yet.")
-    facts, scores = Classified.load(folder / CLASSIFIED_FILE), pd.read_parquet(folder / SCORES_FILE)
+    facts, scores = Classified.load(folder / CLASSIFIED_FILE), read_scored(folder)
     scores = scores[scores["split"] == facts.split]
     with saved_arrays(folder / "mistakes.npz") as saved:
         return ClassifierResults(facts, scores, worst_mistakes(scores), saved["pixels"])

@@ -13,7 +13,7 @@ import pandas as pd
 
 from ..scoring.froc import froc_score
 from ..scoring.metrics import measure_calls
-from ..scoring.stored import LESIONS_FILE, SCORING_FILE, Scoring
+from ..scoring.stored import LESIONS_FILE, SCORING_FILE, Scoring, read_scored
 from .folder import Scored
 from .results import Results
 
@@ -39,7 +39,7 @@ def clinical_run(results: Results[Scored], run: str) -> ClinicalRun:
     """Work out the figures of the run in the folder `run`."""
     names, facts, mpp = fully_annotated(results), results.facts.slides, results.scale.mpp
     scored = Scoring.load(results.folder / run / SCORING_FILE).slides
-    found = pd.read_parquet(results.folder / run / LESIONS_FILE)
+    found = read_scored(results.folder / run, LESIONS_FILE)
     found = found[found["slide"].isin(names)]
     truth = np.array([facts[name].has_cancer for name in names], bool)
     score = np.array([scored[name].score for name in names])

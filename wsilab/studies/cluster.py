@@ -16,7 +16,8 @@ from typing import Any
 from uuid import uuid4
 
 from ..core.errors import WsilabError, listed, refuse
-from ..core.machine import gpus, has_bfloat16, with_threads
+from ..core.machine import with_threads
+from ..models.precision import trains_in_bfloat16
 from .jobs import Job, Link, LostError, Place
 from .provenance import versions
 
@@ -30,7 +31,7 @@ _ALIKE = ("wsilab", "source", "keras", "tensorflow", "numpy", "pandas")
 
 
 def examine(expected: Mapping[str, str], sizes: Mapping[str, int], token: str) -> tuple[list[str], bool]:
-    """On a worker: return what is wrong with it, and whether it computes in bfloat16."""
+    """On a worker: return what is wrong with it, and whether it trains in bfloat16."""
     own = versions()
     problems = [
         f"its {name} is {own.get(name, 'missing')}, not {expected[name]}"
@@ -41,7 +42,7 @@ def examine(expected: Mapping[str, str], sizes: Mapping[str, int], token: str) -
         problems.append(f"it cannot read {listed(unseen, 3)}")
     if not os.access(token, os.W_OK):
         problems.append(f"it does not share the folder {Path(token).parent}, or cannot write there")
-    return problems, has_bfloat16(*gpus()[:1])
+    return problems, trains_in_bfloat16()
 
 
 def _size(path: str | Path) -> int:
@@ -88,7 +89,7 @@ class Cluster:
         return [f"Worker {address}: {'; '.join(problems)}." for address, problems in unfit.items() if problems]
 
     def await_workers(self) -> bool:
-        """Wait for a worker, and refuse the cluster if any is unfit. Return whether all compute in bfloat16."""
+        """Wait for a worker, and refuse the cluster if any is unfit. Return whether all train in bfloat16."""
         refuse("The cluster", self._look())
         if not self._present:
             print("Waiting for the cluster's first worker.", flush=True)

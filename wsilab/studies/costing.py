@@ -15,11 +15,12 @@ import pandas as pd
 
 from ..core.errors import WsilabError
 from ..core.files import digest
+from ..core.tables import read_stored_table
 from ..patches.imbalance import class_weights
 from ..scoring.costs import Costs, Rule, cheapest_threshold
 from ..scoring.patients import Draws, Patients
 from ..scoring.shift import prior_factors
-from ..scoring.stored import SCORES_FILE
+from ..scoring.stored import read_scored
 from ..slides.outputs import CLASSIFIER_FILE, STUDY_FILE
 from .classified import load_classified
 from .classifier import Classifier
@@ -58,7 +59,7 @@ def price_run(results: StudyResults, run: str, costs: Costs) -> Priced:
         for called in (test["decision"].to_numpy(), test["score"].to_numpy(float) >= threshold)
     )
     slides = {
-        name: (split, facts.slides[name].pixels, facts.slides[name].labels)
+        name: (split, facts.slides[name].pixels, facts.slides[name].labels, facts.pixels[name])
         for name, split in facts.splits.items()
         if split != "train"
     }
@@ -76,13 +77,13 @@ def price_classifier(folder: Path, costs: Costs) -> Priced:
     """Price a trained classifier."""
     facts, record = load_classified(folder).facts, Classifier.load(folder / CLASSIFIER_FILE)
     matrix, learnt = costs.matrix(facts.classes), [name for name in facts.classes if record.counts[name]["train"]]
-    patches = pd.read_parquet(folder / "patches.parquet", columns=["class", "drawn"]).astype({"class": str})
+    patches = read_stored_table(folder / "patches.parquet", columns=["class", "drawn"]).astype({"class": str})
     drawn = patches.loc[patches["drawn"], "class"].value_counts()[learnt]
     own = [record.counts[name]["train"] + record.counts[name]["validation"] for name in learnt]
     factors = prior_factors(list(drawn * class_weights(drawn, record.settings.class_weights)), own)
     rule = Rule(costs=tuple(map(tuple, (factors[:, None] * matrix[: len(learnt), : len(learnt)]).tolist())))
 
-    scores, classes = pd.read_parquet(folder / SCORES_FILE), pd.Index(facts.classes)
+    scores, classes = read_scored(folder), pd.Index(facts.classes)
     true, probabilities = classes.get_indexer(scores["class"]), scores[[f"p_{name}" for name in learnt]].to_numpy()
     before, after = (1000 * matrix[true, one.decide(probabilities)] for one in (Rule(), rule))
     tested = (scores["split"] == "test").to_numpy()

@@ -14,10 +14,12 @@ import pandas as pd
 from ..core.errors import WsilabError, refuse
 from ..core.files import relative, remove, write_json
 from ..core.locks import locked
+from ..core.records import READING
 from ..scoring.metrics import MEASURED, measure
-from ..scoring.stored import PARTS, SCORES_FILE, read_scores
+from ..scoring.stored import PARTS, SCORES_FILE, SCORING_FILE, Scoring, read_scores
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
+from ..slides.identity import Fingerprints
 from ..slides.outputs import EVALUATION_FILE
 from .folder import Scored, SlideFacts, check_free, refuse_changes
 from .results import Results
@@ -35,19 +37,22 @@ class Evaluation(Scored):
     region: int
     validated: bool  # whether some of the slides chose the model's epoch
     metrics: dict[str, float]
+    reading: int = 1  # the `READING` of the wsilab that scored it
 
 
-def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
-    """Score the test slides, or all slides if none is marked so. Write the scores and `metrics.json` in `out`."""
-    from wsilab.models.prediction import refuse_seen  # here, so that a report loads no TensorFlow
+def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -> dict[str, float]:
+    """Score the test slides, or all slides if none is marked so. Write the scores and `metrics.json` in `out`.
 
+    With `enlarge`, slides may be coarser than any that the model learnt from.
+    """
     check_free(out, EVALUATION_FILE)
     cohort.require_study_classes()
     tested = cohort.tested()
-    refuse_seen(model, tested, list(tested.slides))
     refuse(cohort.path, check_slides(tested))
+    fingerprints = {labelled.name: Fingerprints.of(labelled) for labelled in tested}
+    model.card.refuse_seen(fingerprints, cohort.path)
     tested.require_scorable(tested.slides)
-    model.card.scale.check(labelled.slide for labelled in tested)
+    model.card.check_scale([labelled.slide for labelled in tested], enlarge)
     started = Evaluation(
         cohort=relative(cohort.path, out),
         generated=cohort.generated or model.card.generated,
@@ -57,20 +62,29 @@ def evaluate(model: "Model", cohort: Cohort, out: Path) -> dict[str, float]:
         precision=model.precision,
         scale=model.card.scale,
         region=model.card.size // 2,
-        validated=any(labelled.fingerprints()[0] in model.card.validated_on for labelled in tested),
+        validated=model.card.was_validated_on(fingerprints.values()),
         metrics={},
+        reading=READING,
     )
     with locked(out / ".lock"):
         return _score(model, tested, started, out)
 
 
+def _is_current(stored: Evaluation, out: Path) -> bool:
+    """Tell whether an evaluation is finished and would come out the same. A damaged slide may have been mended."""
+    finished = stored.metrics and all((out / name).exists() for name in (SCORES_FILE, SCORING_FILE, "metrics.json"))
+    if not finished or stored.reading != READING:
+        return False
+    return not any(slide.damage for slide in Scoring.load(out / SCORING_FILE).slides.values())
+
+
 def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> dict[str, float]:
-    from wsilab.models.prediction import score_slides
+    from wsilab.models.prediction import score_slides  # here, so that a report loads no TensorFlow
 
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
     differs = any(getattr(before, fact) != getattr(started, fact) for fact in ("model", "precision", "scale", "slides"))
     refuse_changes(out, "evaluation", ["The model, its precision, its scale or the slides differ."] * differs)
-    if before.metrics and all((out / name).exists() for name in (SCORES_FILE, "metrics.json")):
+    if _is_current(before, out):
         before.model_copy(update={"cohort": started.cohort}).save(out / EVALUATION_FILE)
         return before.metrics
     started.save(out / EVALUATION_FILE)

@@ -17,7 +17,7 @@ from ..core.records import Record
 from ..patches.sampling import Arm
 from ..scoring.stored import SCORES_FILE
 from ..slides.labelled import LabelledSlide
-from ..slides.outputs import CLASSIFIER_FILE, EVALUATION_FILE, STUDY_FILE
+from ..slides.outputs import CLASSIFIER_FILE, DETECTIONS, EVALUATION_FILE, HEADED_DETECTIONS, STUDY_FILE
 from .settings import Settings
 
 # %% ../../nbs/studies/folder.ipynb #c04
@@ -132,7 +132,8 @@ _OUTPUTS = (
     "report.html",
     "figures",
     "maps",
-    "detections",
+    DETECTIONS,
+    HEADED_DETECTIONS,
     "lesions.parquet",
     "scoring.json",
     "metrics.json",

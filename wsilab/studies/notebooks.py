@@ -20,7 +20,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
 import wsilab
-from ..core.errors import WsilabError
+from ..core.errors import DamagedError, WsilabError
 from .jobs import Link
 
 # %% ../../nbs/studies/notebooks.ipynb #c04
@@ -107,7 +107,7 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], li
                 kernel_manager_class=_kernel_manager(link, private),
             )
     except papermill.PapermillExecutionError as error:
-        kind = "" if error.ename == WsilabError.__name__ else f"{error.ename}: "
+        kind = "" if error.ename in (WsilabError.__name__, DamagedError.__name__) else f"{error.ename}: "
         raise NotebookError(kind + re.sub(r"\x1b\[[\d;]*m", "", error.evalue)) from error
     except DeadKernelError as error:
         raise NotebookError("Its kernel died: it was killed, or ran out of memory.") from error

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..core.errors import WsilabError, refuse
+from ..core.errors import WsilabError, listed, refuse
 from ..core.files import relative
 from ..core.locks import locked
 from ..patches.cuts import cut_patients, without_annotation
@@ -24,6 +24,7 @@ from ..patches.sampling import Arm, Cut, Mix, draw, largest_total
 from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
+from ..slides.enlarging import check_held_out_scale
 from ..slides.legend import STUDY_CLASSES
 from ..slides.outputs import STUDY_FILE
 from ..slides.table import SPLITS
@@ -153,6 +154,17 @@ class Plan:
         return round(HELD_OUT * total) if self.study.settings.validation == "patches" else 0
 
 
+def _refuse_other_reading(stored: Study, pixels: pd.DataFrame, patches: pd.DataFrame, out: Path) -> None:
+    """Refuse to add runs to a study if the same files now give other labels than its runs had."""
+    changed = [name for name, counts in pixels.iterrows() if tuple(counts) != stored.pixels[name]]
+    if changed or patches.to_dict("index") != stored.patches:
+        raise WsilabError(
+            f"This version of wsilab reads the labels of {listed(changed) or 'some slides'} differently from the one "
+            f"that began the study in {out}, so new runs would not compare with its runs. The changelog says why. "
+            "`wsilab report` still opens it; to go on, start the study again in a new folder."
+        )
+
+
 def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str], out: Path) -> Plan:
     """Check the cohort, and plan the study in `out`, without writing there.
 
@@ -175,9 +187,12 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     splits = stored.splits if stored else _splits(cohort, pixels, settings)
     cohort.require_scorable(name for name, split in splits.items() if split == "test")
     index["split"] = index["slide"].map(splits).astype(pd.CategoricalDtype(SPLITS))
-    if stored:
-        return Plan(stored.model_copy(update={"cohort": relative(cohort.path, out)}), cohort, index, joined=True)
     patches = index.groupby(["split", "category"], observed=False).size().unstack()[list(CATEGORIES)]
+    if stored:
+        _refuse_other_reading(stored, pixels, patches, out)
+        return Plan(stored.model_copy(update={"cohort": relative(cohort.path, out)}), cohort, index, joined=True)
+
+    check_held_out_scale(cohort, splits, cohort.scale(downsample))
     mixes = [Mix.of(name, patches.loc["train"], mixed_as_cancer=settings.mixed == "cancer") for name in distributions]
     if not patches.loc["train", ["cancer", "mixed"]].any():
         raise WsilabError(

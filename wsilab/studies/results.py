@@ -81,9 +81,9 @@ class Results(Generic[Facts]):
         return CoarseMap.load(self.folder / run / "maps" / f"{file_name(slide)}.npz")
 
     def damage(self) -> dict[str, float]:
-        """Return the largest share of each damaged test slide's labelled pixels that a run could not score."""
+        """Return the largest share of each damaged held-out slide's labelled pixels that a run could not score."""
         runs = [Scoring.load(self.folder / run / SCORING_FILE).slides for run in self.runs["folder"]]
-        return {name: share for name in self.tested if (share := max(run[name].damage for run in runs))}
+        return {name: share for name in runs[0] if (share := max(run[name].damage for run in runs))}
 
     @property
     def tested(self) -> list[str]:
@@ -127,9 +127,12 @@ class Results(Generic[Facts]):
 
     @cached_property
     def slides(self) -> dict[str, LabelledSlide]:
-        """The test slides that are still where they were, and unchanged."""
-        prints = {name: self.facts.slides[name].pixels for name in self.tested}
-        return {one.name: one for one in still_there(self.folder.resolve() / self.facts.cohort, prints) or ()}
+        """The test slides that are still where they were, unchanged, and in a form that we read."""
+        prints, slides = {name: self.facts.slides[name].pixels for name in self.tested}, {}
+        for one in still_there(self.folder.resolve() / self.facts.cohort, prints) or ():
+            with suppress(WsilabError):
+                slides[one.slide.name] = one
+        return slides
 
 # %% ../../nbs/studies/results.ipynb #c05
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -6,6 +6,7 @@
 __all__ = ['unet_for', 'network_for', 'recipe_for', 'Run']
 
 # %% ../../nbs/studies/run.ipynb #c02
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +23,11 @@ from ..patches.index import PIXEL_COLUMNS
 from ..patches.sampling import Arm
 from ..scoring.metrics import MEASURED, measure
 from ..scoring.stored import SCORING_FILE, Scoring, read_scores
+from ..slides.enlarging import coarsest_mpp
+from ..slides.identity import Fingerprints, pooled_fingerprints
 from ..slides.legend import STUDY_CLASSES
 from .attempts import begin, end, record_timings
+from .damage import record_damage
 from .folder import MODEL_FILE, RESULT_FILE, Result, is_finished, is_trained, run_folder
 from .plan import Plan
 from .preview import cancer_patients
@@ -84,21 +88,24 @@ class Run:
         """Whether its result is stored."""
         return is_finished(self.folder)
 
-    def keep(self, trained: Network, history: pd.DataFrame) -> Model:
-        """Store the network as a model that is enough by itself, with its history and patches."""
+    def keep(self, trained: Network, history: pd.DataFrame, damaged: Collection[int] = ()) -> Model:
+        """Store the network as a model that is enough by itself, with its history, patches and the `damaged` ones."""
         plan, study, unet = self.plan, self.plan.study, unet_for(self.plan.study.settings)
+        training, validation = ([plan.cohort[name] for name in plan.slides(split)] for split in ("train", "validation"))
         card = Card(
             classes=STUDY_CLASSES,
             scale=plan.scale,
             size=study.settings.size,
             reach=unet.reach,
             multiple=unet.multiple,
-            trained_on=tuple(sorted(study.slides[name].pixels for name in plan.slides("train"))),
-            validated_on=tuple(sorted(study.slides[name].pixels for name in plan.slides("validation"))),
+            coarsest_mpp=coarsest_mpp((one.slide for one in training), plan.scale.mpp),
+            trained_on=pooled_fingerprints(map(Fingerprints.of, training)),
+            validated_on=pooled_fingerprints(map(Fingerprints.of, validation)),
             generated=study.generated,
         )
         write_table(self.folder / "patches.parquet", self.patches)
         write_table(self.folder / "history.csv", history)
+        record_damage(self.folder, self.patches, damaged)
         model = Model(in_float32(trained), card)
         model.save(self.folder / MODEL_FILE)
         return model

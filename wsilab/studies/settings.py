@@ -13,8 +13,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..core.errors import WsilabError, unknown_name
-from ..core.machine import gpus, has_bfloat16
 from ..core.typed import validated
+from ..models.precision import trains_in_bfloat16
 from ..patches.imbalance import Weighting
 from ..slides.table import Microns
 
@@ -37,12 +37,14 @@ class Training(BaseModel):
     schedule: bool = True
     turns: bool = True
     stain: Annotated[float, Field(ge=0, le=1)] = 0.2
-    precision: Literal["float32", "bfloat16"] | None = None  # bfloat16 where the hardware has it
+    precision: Literal["float32", "bfloat16"] | None = None  # bfloat16 on a GPU that has it
 
     def settled(self, bfloat16: bool | None = None) -> Self:
-        """Return these settings with a precision: if none was chosen, the quickest here, or where `bfloat16` tells."""
-        native = has_bfloat16(*gpus()[:1]) if bfloat16 is None else bfloat16
-        return self.model_copy(update={"precision": self.precision or ("bfloat16" if native else "float32")})
+        """Return these settings with a precision. `bfloat16` is the default elsewhere, if training is not done here."""
+        if self.precision:
+            return self
+        bfloat16 = trains_in_bfloat16() if bfloat16 is None else bfloat16
+        return self.model_copy(update={"precision": "bfloat16" if bfloat16 else "float32"})
 
     @property
     def policy(self) -> str:

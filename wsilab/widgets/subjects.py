@@ -19,7 +19,7 @@ from ..core.errors import WsilabError
 from ..core.palette import line_colours
 from ..patches.counting import Grid
 from ..scoring.confusion import by_class
-from ..scoring.stored import SCORES_FILE
+from ..scoring.stored import read_scored
 from ..slides.cohort import Scale, still_there
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES
@@ -109,7 +109,7 @@ def _of_runs(results: Results[Scored], finding: str, featured: Sequence[str] = (
 
 def _of_classifier(folder: Path) -> Subject:
     results = load_classified(folder)
-    facts, everything = results.facts, pd.read_parquet(folder / SCORES_FILE)
+    facts, everything = results.facts, read_scored(folder)
 
     def scores(name: str, split: str) -> pd.DataFrame:
         rows = everything[everything["split"] == split]
