@@ -6,7 +6,9 @@
 __all__ = ['MAX_PATCH_SIDE', 'Extraction', 'write_patches', 'read_patches']
 
 # %% ../../nbs/patches/folders.ipynb #c02
-from collections import deque
+import io
+from collections import Counter, deque
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ import pandas as pd
 import tifffile
 from PIL import Image
 
-from ..core.errors import WsilabError, listed, refuse
+from ..core.errors import WsilabError, decoding, listed, refuse
 from ..core.files import digest, file_name, fingerprint
 from ..core.progress import progress
 from ..core.records import Record
@@ -23,12 +25,15 @@ from ..core.threads import ahead
 from .batches import patch_windows
 from ..slides.cohort import Cohort, Scale
 from ..slides.legend import UNKNOWN
+from ..slides.listing import RENAME, find_files, printable
 from ..slides.outputs import EXTRACTION_FILE
-from ..slides.pairing import find_files, split_named
+from ..slides.pairing import split_named
+from ..slides.patients import grouping_notes, names_patients, patients_named
 from ..slides.slide import slide_fingerprint
 
 # %% ../../nbs/patches/folders.ipynb #c04
 MAX_PATCH_SIDE = 4096
+_MOST_PATCH_BYTES = 8 * MAX_PATCH_SIDE**2
 _SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg")
 
 
@@ -98,16 +103,19 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
 
 # %% ../../nbs/patches/folders.ipynb #c06
 def _inspect(path: Path) -> tuple[str, tuple[int, int]]:
-    try:
-        with Image.open(path) as image:
-            mode, size = image.mode, image.size
-    except (OSError, Image.DecompressionBombError):
-        mode, size = "", (0, 0)
-    if not 0 < max(size) <= MAX_PATCH_SIDE:
-        raise WsilabError(
-            f"{path} is damaged, or is no patch of up to {MAX_PATCH_SIDE:,} px. "
-            "If this is a folder of slides, make it a cohort first with `wsilab init`."
-        )
+    remedy = "If this is a folder of slides, make it a cohort first with `wsilab init`."
+    too_large = f"{path} is no patch of up to {MAX_PATCH_SIDE:,} px. {remedy}"
+    if path.stat().st_size > _MOST_PATCH_BYTES:
+        raise WsilabError(too_large)
+    content = io.BytesIO(path.read_bytes())
+    with decoding(path, "its header", f"Copy it again, or delete it. {remedy}"):
+        try:
+            with Image.open(content) as image:
+                mode, size = image.mode, image.size
+        except Image.DecompressionBombError:
+            raise WsilabError(too_large) from None
+    if max(size) > MAX_PATCH_SIDE:
+        raise WsilabError(too_large)
     if mode not in ("RGB", "RGBA", "L", "LA", "P"):
         raise WsilabError(f"{path} has the pixel type {mode}. Patches must be 8-bit RGB or grey.")
     return fingerprint(path)[:16], size
@@ -130,9 +138,46 @@ def _layout(folder: Path, files: list[Path]) -> pd.DataFrame:
         )
     return table.drop(columns="depth")
 
+# %% ../../nbs/patches/folders.ipynb #c08
+_MOST_CUT_SHORT = 0.2
 
-def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None]:
-    """Return the patches (slide, patient, split, file, class, fingerprints), their size and their origin.
+
+def _whole(folder: Path, table: pd.DataFrame, sizes: Sequence[tuple[int, int]]) -> tuple[pd.DataFrame, int]:
+    """Return the patches that no edge cut short, and their side."""
+    counts = Counter(sizes)
+    side = max(map(max, counts))
+    oblong = sum(count for (width, height), count in counts.items() if width != height)
+    whole = table[[size == (side, side) for size in sizes]]
+    short = len(table) - len(whole)  # a corner may be square by chance, but most of these must not be
+    if short > min(_MOST_CUT_SHORT * len(table), 2 * oblong) or set(whole["class"]) != set(table["class"]):
+        files = dict(zip(sizes, table["file"], strict=True))
+        found = [f"{count:,} of {size[0]} x {size[1]} ({files[size]})" for size, count in counts.most_common()]
+        raise WsilabError(
+            f"The patches in {folder} must be squares of one size, but for a few that a slide's edge cut short. "
+            f"It holds {listed(found, 5)}. Move the odd ones away. Slides need `wsilab init`."
+        )
+    return whole.reset_index(drop=True), side
+
+
+def _by_patient(folder: Path, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Fill in the patients from the slides' names, unless they are known, and refuse one who is in two splits."""
+    slides = table[table["slide"] != ""].drop_duplicates("slide")
+    given = dict(zip(slides["slide"], slides["patient"], strict=True))
+    patients = {} if names_patients(given) else patients_named(given)
+    table = table.assign(patient=table["slide"].map({"": "", **given, **patients}))
+    problems = []
+    for patient, rows in table[table["slide"] != ""].drop_duplicates(["slide", "split"]).groupby("patient"):
+        if len(splits := rows["split"].unique()) > 1:
+            problem = f"'{patient}' has patches in {' and '.join(splits)}. Keep a patient in one split."
+            if patients and len(names := rows["slide"].unique()) > 1:
+                problem += f" If {listed(names, 4)} are different people, rename them so that they do not begin alike."
+            problems.append(problem)
+    refuse(folder, problems)
+    return table, list(grouping_notes(patients))
+
+
+def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None, list[str]]:
+    """Return the patches (slide, patient, split, file, class, fingerprints), their size, their origin, and notes.
 
     `slide` and `patient` are empty where the folders do not tell.
     """
@@ -145,15 +190,11 @@ def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None]:
     files = [file for file in find_files(folder) if file.suffix.lower() in _SUFFIXES and file.parent != folder]
     if not files:
         raise WsilabError(f"{folder} holds no cohort.yaml, and no TIFF, PNG or JPEG patches in folders named by class.")
+    names = [file.relative_to(folder).as_posix() for file in files]
+    if unwritable := [printable(name) for name in names if printable(name) != name]:
+        raise WsilabError(f"{folder} holds names that are not UTF-8: {listed(unwritable, 3)}. {RENAME}")
     table = _layout(folder, files)
     prints, sizes = zip(*progress(ahead(_inspect, files, depth=32), "Checking patches", len(files)), strict=True)
-    shapes = dict(zip(sizes, files, strict=True))
-    if len(shapes) > 1 or sizes[0][0] != sizes[0][1]:
-        found = listed(f"{file.relative_to(folder)} is {width} x {height}" for (width, height), file in shapes.items())
-        raise WsilabError(
-            f"The patches in {folder} must be squares of one size, but {found}. Slides need `wsilab init`."
-        )
-    names = [file.relative_to(folder).as_posix() for file in files]
     table = table.assign(patient=table["slide"], file=names, fingerprint=prints, slide_fingerprint="")
     if record:
         known = table["slide"].isin(list(record.slides))
@@ -167,13 +208,10 @@ def read_patches(folder: Path) -> tuple[pd.DataFrame, int, Extraction | None]:
     table["class"] = (
         table["class"].str.casefold().map(dict(zip(spellings.str.casefold()[::-1], spellings[::-1], strict=True)))
     )
-    splits = table[table["patient"] != ""].groupby("patient")["split"].unique()
-    refuse(
-        folder,
-        [
-            f"'{name}' has patches in {' and '.join(found)}. Keep a patient in one split."
-            for name, found in splits.items()
-            if len(found) > 1
-        ],
-    )
-    return table, sizes[0][0], record
+    table, size = _whole(folder, table, sizes)
+    table, notes = _by_patient(folder, table)
+    if short := len(files) - len(table):
+        notes.append(
+            f"{short:,} of {len(files):,} patches are narrower than {size} px, as at an edge, and are left out."
+        )
+    return table, size, record, notes

@@ -38,6 +38,7 @@ class Source:
     generated: bool
     corrected: tuple[str, ...]  # the slides that have corrections
     examples: Callable[[pd.DataFrame, Sequence[str]], Examples]
+    notes: tuple[str, ...] = ()  # what a report must say: patches left out, and patients taken from names
     cohort: Cohort | None = None
 
     def scored(self, patches: pd.DataFrame) -> pd.DataFrame:
@@ -78,13 +79,14 @@ def cohort_source(cohort: Cohort, size: int, scale: Scale, stride: int | None = 
         generated=cohort.generated,
         corrected=tuple(labelled.name for labelled in cohort if labelled.corrections),
         examples=lambda rows, classes: patch_windows(cohort, rows, size, scale, classes),
+        notes=cohort.notes,
         cohort=cohort,
     )
 
 
 def folder_source(folder: Path, mpp: float | None = None) -> Source:
     """Return a folder's patches. `mpp` is their µm/px, where the folder does not record it."""
-    patches, size, record = read_patches(folder)
+    patches, size, record, notes = read_patches(folder)
     classes = tuple(dict.fromkeys([*(record.classes.values() if record else ()), *sorted(set(patches["class"]))]))
     return Source(
         path=folder.absolute(),
@@ -96,4 +98,5 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
         generated=bool(record and record.generated),
         corrected=record.corrected if record else (),
         examples=lambda rows, classes: patch_files(folder, rows, classes),
+        notes=tuple(notes),
     )

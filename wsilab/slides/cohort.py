@@ -20,14 +20,16 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import WsilabError, listed, refuse, unknown_name
-from ..core.files import file_name
 from ..core.markup import captioned
 from ..core.typed import validated
+from .correction_files import with_corrections
 from .description import read_description
 from .labelled import LabelledSlide
 from .legend import STUDY_CLASSES, UNKNOWN, glass_class
-from .slide import Slide, slide_fingerprint, slide_name
-from .table import Row, patient_named, read_table
+from .listing import existing_file, name_key
+from .patients import grouping_notes, names_patients, patients_named
+from .slide import Slide, slide_fingerprint
+from .table import Row, read_table
 
 # %% ../../nbs/slides/cohort.ipynb #c05
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,8 @@ class Cohort:
     slides: dict[str, LabelledSlide]  # the viewer replaces a slide here when it is corrected
     generated: bool = False
     glass: str | None = None  # the class that stands for empty glass
+    notes: tuple[str, ...] = ()  # what loading made of the table that it does not say itself
+    unmatched_corrections: tuple[Path, ...] = ()  # outline files in the folder of corrections that are no slide's
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Cohort":
@@ -158,12 +162,17 @@ def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str],
     hints = {"labels": " Write `none` for a slide that has no label file because it holds no cancer."}
     refuse(place, [f"`{name}` is blank.{hints.get(name, '')}" for name in sorted(needed) if not cells[name]])
     row = validated(Row, {name: text for name, text in cells.items() if text}, place, "column")
-    path, labels = table.parent / row.slide, None if row.labels.lower() == "none" else table.parent / row.labels
-    refuse(place, [f"there is no file {file}." for file in (path, labels) if file and not os.path.isfile(file)])  # noqa: PTH113 (Path.is_file raises on too long a name)
+    files, problems = [], []
+    for text in [row.slide] if row.labels.lower() == "none" else [row.slide, row.labels]:
+        try:
+            files.append(existing_file(table.parent, text))
+        except WsilabError as problem:
+            problems.append(str(problem))
+    refuse(place, problems)
     return LabelledSlide(
-        path=path,
-        labels_path=labels,
-        patient=row.patient or patient_named(slide_name(path)),
+        path=files[0],
+        labels_path=files[1] if len(files) > 1 else None,
+        patient=row.patient or "",
         split=row.split or "",
         mpp=row.mpp,
         complete=row.complete,
@@ -171,14 +180,16 @@ def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str],
     )
 
 
-def _clashes(slides: Sequence[LabelledSlide]) -> Iterator[str]:
+def _clashes(slides: Sequence[LabelledSlide], by_name: bool) -> Iterator[str]:
+    """Yield what could put one slide or patient in two splits. `by_name` tells that the names gave the patients."""
+
     def groups(key: Callable[[LabelledSlide], str]) -> Iterator[list[LabelledSlide]]:
         found = defaultdict(list)
         for slide in slides:
             found[key(slide)].append(slide)
         return (group for group in found.values() if len(group) > 1)
 
-    for group in groups(lambda slide: slide.name.casefold()):
+    for group in groups(lambda slide: name_key(slide.name)):
         yield f"{len(group)} slides are named '{group[0].name}'. Keep one, or rename the others."
     for group in groups(lambda slide: slide_fingerprint(slide.path)):
         if len({slide.name for slide in group}) > 1:
@@ -187,30 +198,46 @@ def _clashes(slides: Sequence[LabelledSlide]) -> Iterator[str]:
         if len(spellings := sorted({slide.patient for slide in group})) > 1:
             yield f"The patients {listed(spellings)} differ only in letter case or spacing. Spell each in one way."
         if len(splits := sorted({slide.split for slide in group})) > 1:
-            yield f"Patient '{group[0].patient}' is in {' and '.join(splits)}. Keep a patient in one split."
+            problem = f"Patient '{group[0].patient}' is in {' and '.join(splits)}"
+            if by_name:
+                names = listed((slide.name for slide in group), 4)
+                yield (
+                    f"{problem}, going by the names {names}. Keep a patient in one split. "
+                    "If these are different people, give them ids under `patient` that are not the slides' names."
+                )
+            else:
+                yield f"{problem}. Keep a patient in one split."
 
 
 def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     """Return the cohort of the rows that can be used, and what is wrong with the table."""
     path = path / "cohort.yaml" if path.is_dir() else path
     told, legend = read_description(path)
-    table, corrections = (path.absolute().parent / name for name in (told.slides, told.corrections))
+    table = path.absolute().parent / told.slides
     rows = read_table(table)
     used = {name for cells in rows.values() for name, text in cells.items() if text}
     needed = {"slide", "labels", *used & {"patient", "split"}}
     slides, problems = [], [] if rows else [f"{table.name} lists no slides."]
     for number, cells in rows.items():
         try:
-            one = _labelled(table, number, cells, needed, legend=legend, default_mpp=told.mpp)
-            slides.append(replace(one, corrections_path=corrections / f"{file_name(one.name)}.geojson"))
+            slides.append(_labelled(table, number, cells, needed, legend=legend, default_mpp=told.mpp))
         except WsilabError as problem:
             problems.append(str(problem))
-    glass = glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass]
-    named = {slide.name: slide for slide in slides}
+    given = {one.name: one.patient for one in slides}
+    patients = {} if names_patients(given) else patients_named(given)
+    slides = [replace(one, patient=patients.get(one.name, one.patient)) for one in slides]
+    slides, unmatched, troubles = with_corrections(slides, path.absolute().parent, told)
     cohort = Cohort(
-        path=path.absolute(), table=table, classes=legend.classes, slides=named, generated=told.generated, glass=glass
+        path=path.absolute(),
+        table=table,
+        classes=legend.classes,
+        slides={slide.name: slide for slide in slides},
+        generated=told.generated,
+        glass=glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass],
+        notes=tuple(grouping_notes(patients)),
+        unmatched_corrections=tuple(unmatched),
     )
-    return cohort, [*problems, *_clashes(slides)]
+    return cohort, [*problems, *troubles, *_clashes(slides, by_name=bool(patients))]
 
 
 def still_there(path: Path, fingerprints: Mapping[str, str]) -> Cohort | None:

@@ -7,7 +7,7 @@ __all__ = ['draft_cohort']
 
 # %% ../../nbs/slides/drafting.ipynb #c02
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,14 +21,18 @@ from ..core.tables import write_table
 from . import camelyon
 from .annotations import read_outlines
 from .legend import STUDY_CLASSES, label_key
+from .listing import RENAME, printable
 from .masks import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
 from .outputs import EXTRACTION_FILE
-from .pairing import Found, find_files, pair_files
-from .table import patient_named
+from .pairing import Found, pair_files
+from .patients import grouping_notes, patients_named
+from .sifting import sift_files
 
 # %% ../../nbs/slides/drafting.ipynb #c04
-_MOST_LISTED = 100
+_MOST_LISTED, _MOST_NAMED = 100, 12
+_PASSED_FILE = "slides.passed-over.csv"
+_ROI = "roi"
 
 
 @dataclass
@@ -37,16 +41,20 @@ class _Survey:
 
     values: Counter[str] = field(default_factory=Counter)
     names: Counter[str] = field(default_factory=Counter)
+    held: dict[Path, set[str]] = field(default_factory=dict)  # each slide's values and names
     problems: list[str] = field(default_factory=list)
 
     def add(self, one: Found) -> None:
         try:
             if one.labels and one.masks:
                 mask = MaskFile(one.labels)
-                self.values.update({mask.keys(value)[0]: pixels for value, pixels in mask.counts.items()})
+                values = {mask.keys(value)[0]: pixels for value, pixels in mask.counts.items()}
+                self.values.update(values)
+                self.held[one.slide] = set(values)
             elif one.labels:
                 names = read_outlines(one.labels).names
                 self.names.update(name for name in names if label_key(name) not in (QUPATH_IGNORE, QUPATH_REGION))
+                self.held[one.slide] = set(map(label_key, names))
         except WsilabError as problem:
             self.problems.append(str(problem))
 
@@ -56,8 +64,7 @@ def _spelt(label: str) -> str:
     return label if label.isdecimal() else json.dumps(label, ensure_ascii=False)
 
 
-def _lines(survey: _Survey, layout: camelyon.Layout | None) -> Iterator[str]:
-    meanings = layout.meanings if layout else {}
+def _lines(survey: _Survey, layout: camelyon.Layout | None, meanings: Mapping[str, str]) -> Iterator[str]:
     labels = {label_key(label): label for label in (*sorted(survey.values), *sorted(survey.names))}
 
     def under(key: str) -> str:
@@ -79,6 +86,8 @@ def _lines(survey: _Survey, layout: camelyon.Layout | None) -> Iterator[str]:
     yield "ignore: []  # labels that mean unknown: never trained on, never scored"
     if survey.names:
         yield f"cut_out: {under('cut_out')}  # outline names that make holes in other outlines"
+        remark = "outline names that bound the annotated area: all outside them is unknown"
+        yield f"{'' if _ROI in labels else '# '}roi: {under('roi')}  # {remark}"
     if under("unlabelled_values") != "[]":
         yield f"unlabelled_values: {under('unlabelled_values')}  # mask values that mean only 'not tumour'"
     elif len(survey.values) == 2 and not layout:
@@ -97,6 +106,8 @@ def _notes(found: Sequence[Found], table: pd.DataFrame, survey: _Survey, meaning
         yield f"Outline names: {listed(sorted(survey.names))}."
     if any(one.masks and one.outlines for one in found):
         yield "Where a slide has both a mask and outlines, the mask is used."
+    if _ROI in map(label_key, survey.names):
+        yield "Outlines named `roi` are taken to bound the annotated area, so all outside them is unknown."
     if unnamed := [label for label in (*survey.values, *survey.names) if label_key(label) not in meanings]:
         yield f"To do: in cohort.yaml, say what these mean: {listed(sorted(unnamed))}."
     blank = [one for one, labels in zip(found, table["labels"], strict=True) if not labels]
@@ -107,7 +118,50 @@ def _notes(found: Sequence[Found], table: pd.DataFrame, survey: _Survey, meaning
             f"To do: no label file was found for {listed(without)}. In slides.csv give it, "
             "write `none` if the slide holds no cancer, or delete the row."
         )
+    splits = table.groupby("patient")["split"].nunique()
+    if (splits > 1).any():
+        yield f"To do: in slides.csv, put all slides of a patient in one split: {listed(splits.index[splits > 1])}."
     yield from (f"Problem: {problem}" for problem in survey.problems)
+
+# %% ../../nbs/slides/drafting.ipynb #c06
+def _unused(files: Sequence[Path], found: Sequence[Found], orphans: Sequence[Path]) -> dict[Path, str]:
+    """Return why each of these possible slides and label files is in no pair."""
+    used, lost = {path for one in found for path in (one.slide, *one.masks, *one.outlines)}, set(orphans)
+
+    def reason(path: Path) -> str:
+        if path not in lost:
+            return "further files of a slide that is in the table"
+        if path.suffix.lower() == ".zip":
+            return "archives that are named after no slide. Unpack any that hold slides"
+        return "label files that match no slide"
+
+    return {path: reason(path) for path in files if path not in used}
+
+
+def _passed_notes(passed: Mapping[str, str]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in passed.items():
+        by_reason[reason].append(name)
+    if passed:
+        yield f"Passed over {len(passed):,} file(s):"
+    for reason, names in by_reason.items():
+        kind, _, remedy = reason.partition(". ")
+        yield f"- {kind}: {listed(names, _MOST_NAMED)}.{f' {remedy}.' if remedy else ''}"
+
+# %% ../../nbs/slides/drafting.ipynb #c07
+def _table(found: Sequence[Found], out: Path, findings: Mapping[str, str] | None) -> pd.DataFrame:
+    """Return the rows of `slides.csv`. `findings` are CAMELYON's, or None for any other data set."""
+    rows, patients = [], patients_named(one.name for one in found)
+    for one in found:
+        cells = {"slide": relative(one.slide, out), "labels": "", "patient": patients[one.name], "split": one.split}
+        if findings is not None and camelyon.data_set(one):
+            cells |= camelyon.known_cells(one.name, findings)
+        if one.masks or one.outlines:
+            cells["labels"] = relative(one.labels, out) if one.labels else ""
+        if unwritable := [printable(text) for text in cells.values() if printable(text) != text]:
+            raise WsilabError(f"A table cannot hold the path {unwritable[0]}, which is not UTF-8. {RENAME}")
+        rows.append(cells)
+    return pd.DataFrame(rows)
 
 
 def draft_cohort(folder: Path, out: Path | None = None) -> tuple[Path, list[str]]:
@@ -119,28 +173,35 @@ def draft_cohort(folder: Path, out: Path | None = None) -> tuple[Path, list[str]
         raise WsilabError(f"{out} already holds {' and '.join(taken)}. Move that away, or write elsewhere with --out.")
     if (folder / EXTRACTION_FILE).exists():
         raise WsilabError(f"{folder} holds extracted patches, not slides. `wsilab classify` takes it as it is.")
-    found, orphans = pair_files(folder)
-    if not found:
-        raise WsilabError(f"{folder} holds no slides. We look for TIFF, PNG, JPEG and OpenSlide's formats, by suffix.")
+    files, passed = sift_files(folder)
+    found, orphans = pair_files(folder, files)
     survey = _Survey()
     for one in progress(found, "Reading labels", len(found)):
         survey.add(one)
     layout = camelyon.recognise(found, survey.values)
-    free = camelyon.negatives(path for path in find_files(folder) if layout and path.name.lower() == "reference.csv")
-    rows = []
-    for one in found:
-        cells = {
-            "slide": relative(one.slide, out),
-            "labels": "",
-            "patient": patient_named(one.name),
-            "split": one.split,
-        }
-        cells |= camelyon.known_cells(one.name, free) if layout and camelyon.data_set(one) else {}
-        rows.append(cells | ({"labels": relative(one.labels, out)} if one.labels else {}))
-    table = pd.DataFrame(rows)
-    write_table(out / "slides.csv", table)
-    write_text(out / "cohort.yaml", "\n".join([*_lines(survey, layout), ""]))
+    meanings, findings = {_ROI: "roi", **(layout.meanings if layout else {})}, None
+    passed |= _unused(files, found, orphans)
+    if layout:
+        references = [path for path in passed if path.name.lower() in camelyon.REFERENCES]
+        findings = camelyon.read_findings(references)
+        passed = {path: reason for path, reason in passed.items() if path not in references}
+        passed |= camelyon.left_out(found, findings, survey.held)
+        found = [one for one in found if one.slide not in passed]
+    reasons = {printable(path.relative_to(folder).as_posix()): reason for path, reason in passed.items()}
+    if not found:
+        problem = f"{folder} holds no slides to use. We look for TIFF, PNG, JPEG and OpenSlide's formats, by suffix."
+        raise WsilabError("\n".join([problem, *_passed_notes(reasons)]))
+    table = _table(found, out, findings)
     labelled = sum(bool(one.labels) for one in found)
     notes = [f"Found {len(found)} slides{f' of {layout.name}' if layout else ''}, {labelled} with a label file."]
-    notes += [f"These label files match no slide: {listed(file.name for file in orphans)}."] if orphans else []
-    return out / "cohort.yaml", [*notes, *_notes(found, table, survey, layout.meanings if layout else {})]
+    notes += _passed_notes(reasons)
+    if max(Counter(reasons.values()).values(), default=0) > _MOST_NAMED:
+        write_table(out / _PASSED_FILE, pd.DataFrame(reasons.items(), columns=["file", "reason"]))
+        notes.append(f"{_PASSED_FILE} lists them all.")
+    for note in grouping_notes(dict(zip((one.name for one in found), table["patient"], strict=True))):
+        notes.append(f"{note} `patient` is filled in so. If that is wrong, give ids that are not the slides' names.")
+    if layout and not findings and (table["labels"] == "").any():
+        notes.append("To have the cancer-free slides filled in, add the published reference.csv or stages.csv.")
+    write_table(out / "slides.csv", table)
+    write_text(out / "cohort.yaml", "\n".join([*_lines(survey, layout, meanings), ""]))
+    return out / "cohort.yaml", [*notes, *_notes(found, table, survey, meanings)]

@@ -113,7 +113,8 @@ def _split(source: Source, method: str) -> pd.Series:
     return splits.mask(splits.index.isin(chosen), "validation")
 
 
-def _notes(source: Source, counts: pd.DataFrame) -> Iterator[str]:
+def _notes(source: Source, counts: pd.DataFrame, copies: int) -> Iterator[str]:
+    yield from source.notes
     for name, row in counts.iterrows():
         if not row["train"]:
             yield f"'{name}' has no training patches, so the model does not have that class."
@@ -126,8 +127,10 @@ def _notes(source: Source, counts: pd.DataFrame) -> Iterator[str]:
         yield "There is no test split. The validation patches chose the epoch, so their figures are a little too good."
     if (source.patches["patient"] == "").any():
         yield "The folders do not say whose each patch is. The figures are honest only if the splits share no patient."
-    elif source.cohort is None and (source.patches["slide_fingerprint"] == "").any():
+    elif (source.patches["slide_fingerprint"] == "").any() and source.patches["patient"].nunique() == len(giving):
         yield "Each slide's folder is taken to be a patient of its own."
+    if copies:
+        yield f"{copies:,} held-out patches are copies of training patches, and are left out."
 
 
 def _patches(source: Source, method: str) -> tuple[pd.DataFrame, int]:
@@ -160,7 +163,8 @@ def _counts(source: Source, patches: pd.DataFrame) -> pd.DataFrame:
 def _changes(asked: ClassifierSettings, record: Classifier, stored: Classifier) -> list[str]:
     same_weights = {"weights": stored.settings.weights} if record.weights == stored.weights else {}
     changes = [*changed_settings(asked.model_copy(update=same_weights), stored.settings)]
-    changes += ["The file of `weights` changed."] * (not same_weights and asked.weights == stored.settings.weights)
+    if not same_weights and asked.weights == stored.settings.weights:
+        changes.append("The file of `weights` changed.")
     changes += changed_slides(record.slides, stored.slides) if record.slides and stored.slides else []
     if changes or record.patches == stored.patches:
         return changes
@@ -186,13 +190,12 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
     source = _source(path, settings)
     patches, copies = _patches(source, settings.method)
     counts, weights = _counts(source, patches), Path(settings.weights).expanduser()
-    notes = [f"{copies:,} held-out patches are copies of training patches, and are left out."] * bool(copies)
     record = Classifier(
         settings=settings.model_copy(update={"size": source.size}).settled(),
         weights=fingerprint(weights) if weights.is_file() else settings.weights,
         slides={labelled.name: SlideFacts.of(labelled) for labelled in source.cohort or ()},
         patches=digest(table_digest(patches), source.scale.mpp),
         counts=counts.to_dict("index"),
-        notes=(*_notes(source, counts), *notes),
+        notes=tuple(_notes(source, counts, copies)),
     )
     return ClassifierPlan(_join(settings, record, out), source, patches, tuple(counts.index[counts["train"] > 0]))
