@@ -18,7 +18,11 @@ from wsilab.models.saved import Card, Model
 from wsilab.slides.cohort import Scale
 from wsilab.slides.identity import Fingerprints, pixel_fingerprint, pooled_fingerprints
 from wsilab.slides.slide import slide_fingerprint
+from wsilab.studies.candidates import Candidate, model_for
+from wsilab.studies.classified import evaluate_classifier
+from wsilab.studies.classifier import plan_classifier
 from wsilab.studies.evaluation import evaluate
+from wsilab.studies.settings import ClassifierSettings
 
 AT_2 = Scale(mpp=2, downsample=1)
 
@@ -237,3 +241,17 @@ def test_a_model_with_other_entries_is_refused_and_a_compiled_nested_one_is_not(
     assert load_model(tmp_path / "a.keras").fingerprint == model.fingerprint
     with pytest.raises(WsilabError, match=r"holds model\.weights\.npz"):
         load_model(rewritten(tmp_path / "a.keras", id, {"model.weights.npz": b""}))
+
+
+def test_a_classifier_knows_its_slides_through_an_extraction(tmp_path):
+    masks = {f"s{number}": blobs(240, 200, number) for number in range(3)}
+    cohort = write_cohort(tmp_path / "cohort", masks, ["train", "validation", "test"], mpp=2)
+    assert wsilab("extract", cohort, "--out", tmp_path / "patches", "--size", 32).status == 0
+    plan = plan_classifier(tmp_path / "patches", ClassifierSettings(weights="random"), tmp_path / "out")
+    model = model_for(plan, Candidate(1, by_colour().network, plan.of("train"), 0))
+
+    with tifffile.TiffFile(tmp_path / "cohort/s0.tif", mode="r+b") as tiff:
+        tiff.pages[0].tags["Software"].overwrite("de-identified")
+    (tmp_path / "cohort/slides.csv").write_text("slide,labels\ns0.tif,s0_mask.png")
+    with pytest.raises(WsilabError, match="learnt from s0, so"):
+        evaluate_classifier(model, cohort, tmp_path / "scored")

@@ -28,7 +28,7 @@ from .vetting import CARD_ENTRY, vet_model
 from ..scoring.costs import Rule
 from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
-from ..slides.enlarging import refuse_coarser
+from ..slides.enlarging import SlideScales, refuse_coarser
 from ..slides.identity import Fingerprints, pooled_fingerprints
 from ..slides.raster import Pixels
 from ..slides.slide import Slide, check_mpp
@@ -52,11 +52,16 @@ class Card(Record):
 
     def check_scale(self, slides: Sequence[Slide], enlarge: bool = False) -> None:
         """Refuse slides that cannot be read at the model's scale or, unless `enlarge`, that are too coarse for it."""
-        scale = self.scale
-        scale.check(slides)
-        if scale.mpp and not enlarge:
-            coarsest = self.coarsest_mpp or scale.mpp / min(1, scale.downsample)  # else that of its median slide
-            refuse_coarser(slides, coarsest, "Use a finer scan, or give --enlarge to go on all the same.")
+        self.scale.check(slides)
+        if not enlarge:
+            self.refuse_coarser({slide.name: slide.mpp for slide in slides})
+
+    def refuse_coarser(self, slides: SlideScales) -> None:
+        """Refuse slides that are coarser than any training slide or, if the card does not say, than their median."""
+        median = self.scale.mpp and self.scale.mpp / min(1, self.scale.downsample)
+        refuse_coarser(
+            slides, self.coarsest_mpp or median, "Use a finer scan, or give --enlarge to go on all the same."
+        )
 
     def refuse_seen(self, slides: Mapping[str, Fingerprints], source: object) -> None:
         """Refuse to be scored on slides of `source`, given by name, if the model learnt from them or their patients."""

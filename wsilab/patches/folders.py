@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 from PIL import Image
+from pydantic import Field
 
 from ..core.errors import WsilabError, decoding, listed, refuse
 from ..core.files import digest, file_name, fingerprint
@@ -24,6 +25,7 @@ from ..core.tables import table_digest, write_table
 from ..core.threads import ahead
 from .batches import patch_windows
 from ..slides.cohort import Cohort, Scale
+from ..slides.identity import Fingerprints
 from ..slides.legend import UNKNOWN
 from ..slides.listing import RENAME, find_files, printable
 from ..slides.outputs import EXTRACTION_FILE
@@ -38,7 +40,7 @@ _SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg")
 
 
 class Extraction(Record):
-    """Where a folder's patches came from. The mappings are keyed by folder name."""
+    """Where a folder's patches came from. `classes` and `slides` are keyed by folder name."""
 
     scale: Scale
     classes: dict[str, str]
@@ -48,6 +50,13 @@ class Extraction(Record):
     corrected: tuple[str, ...]  # the slides that have corrections
     windows: str  # a hash of their places, classes and size
     complete: bool = False
+    fingerprints: dict[str, Fingerprints] = Field(default_factory=dict)  # by the slides' own names, as is the next
+    slide_mpps: dict[str, float | None] = Field(default_factory=dict)
+
+    def same_patches(self, other: "Extraction") -> bool:
+        """Tell whether two extractions, finished or not, are of the same patches."""
+        incidental = {"complete", "fingerprints", "slide_mpps"}
+        return self.model_dump(exclude=incidental) == other.model_dump(exclude=incidental)
 
 
 def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale, out: Path) -> pd.DataFrame:
@@ -60,14 +69,17 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
         slides={file_name(one.name): (one.name, one.patient, one.split, slide_fingerprint(one.path)) for one in cohort},
         corrected=tuple(one.name for one in cohort if one.corrections),
         windows=digest(size, table_digest(windows)),
+        fingerprints={one.name: Fingerprints.of(one) for one in cohort},
+        slide_mpps=cohort.slide_mpps,
     )
     marker = out / EXTRACTION_FILE
     before = Extraction.load(marker) if marker.exists() else None
-    if before == record.model_copy(update={"complete": True}):  # its files may have been weeded since
+    begun = before is not None and before.same_patches(record)
+    if before and begun and before.complete:  # its files may have been weeded since
         raise WsilabError(
             f"{out} already holds these patches, and is left as it is. For a fresh copy, choose a new folder."
         )
-    if before != record and out.exists() and any(out.iterdir()):
+    if not begun and out.exists() and any(out.iterdir()):
         raise WsilabError(f"{out} already holds other files, which would mix with these patches. Choose a new folder.")
     record.save(marker)
     for slide in record.slides:

@@ -18,6 +18,8 @@ from .counting import Grid
 from .extraction import annotated_cells, extract_windows
 from .folders import read_patches
 from ..slides.cohort import Cohort, Scale
+from ..slides.enlarging import SlideScales
+from ..slides.identity import Fingerprints, patient_fingerprint
 from ..slides.legend import glass_class
 from ..slides.slide import slide_fingerprint
 
@@ -38,8 +40,15 @@ class Source:
     generated: bool
     corrected: tuple[str, ...]  # the slides that have corrections
     examples: Callable[[pd.DataFrame, Sequence[str]], Examples]
+    identify: Callable[[str, str], Fingerprints]  # from a slide's name and patient
+    slide_mpps: SlideScales  # as far as they are known
     notes: tuple[str, ...] = ()  # what a report must say: patches left out, and patients taken from names
     cohort: Cohort | None = None
+
+    def fingerprints(self, patches: pd.DataFrame) -> dict[str, Fingerprints]:
+        """Return the fingerprints of the slides that `patches` are from, by name, where that is known."""
+        slides = patches[["slide", "patient"]].drop_duplicates()
+        return {name: self.identify(name, patient) for name, patient in slides.itertuples(index=False) if name}
 
     def scored(self, patches: pd.DataFrame) -> pd.DataFrame:
         """Return what to score in place of `patches`: their slides' annotated cells, or else themselves."""
@@ -79,6 +88,8 @@ def cohort_source(cohort: Cohort, size: int, scale: Scale, stride: int | None = 
         generated=cohort.generated,
         corrected=tuple(labelled.name for labelled in cohort if labelled.corrections),
         examples=lambda rows, classes: patch_windows(cohort, rows, size, scale, classes),
+        identify=lambda name, _: Fingerprints.of(cohort[name]),
+        slide_mpps=cohort.slide_mpps,
         notes=cohort.notes,
         cohort=cohort,
     )
@@ -88,6 +99,13 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
     """Return a folder's patches. `mpp` is their µm/px, where the folder does not record it."""
     patches, size, record, notes = read_patches(folder)
     classes = tuple(dict.fromkeys([*(record.classes.values() if record else ()), *sorted(set(patches["class"]))]))
+    files = dict(zip(patches["slide"], patches["slide_fingerprint"], strict=True))
+
+    def identify(slide: str, patient: str) -> Fingerprints:
+        if record and slide in record.fingerprints:
+            return record.fingerprints[slide]
+        return Fingerprints(files[slide], patient=patient_fingerprint(patient, folder))
+
     return Source(
         path=folder.absolute(),
         patches=patches,
@@ -98,5 +116,7 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
         generated=bool(record and record.generated),
         corrected=record.corrected if record else (),
         examples=lambda rows, classes: patch_files(folder, rows, classes),
+        identify=identify,
+        slide_mpps=record.slide_mpps if record and not mpp else {},
         notes=tuple(notes),
     )

@@ -126,10 +126,15 @@ class Cohort:
         """Return the test slides, or all if none is marked so."""
         return self.only([one.name for one in self if one.split == "test"] or list(self.slides))
 
+    @property
+    def slide_mpps(self) -> dict[str, float | None]:
+        """Each slide's own µm/px, by name."""
+        return {labelled.name: labelled.slide.mpp for labelled in self}
+
     @cached_property
     def mpp(self) -> float | None:
         """The slides' median µm/px, or None if none states one."""
-        stated = [labelled.slide.mpp for labelled in self if labelled.slide.mpp]
+        stated = [mpp for mpp in self.slide_mpps.values() if mpp]
         return statistics.median(stated) if stated else None
 
     def scale(self, downsample: float) -> Scale:

@@ -23,6 +23,7 @@ from ..core.cache import cached_arrays
 from ..core.files import digest, write_text
 from ..core.locks import locked
 from .labelled import LabelledSlide
+from .pairing import split_named
 from .slide import Slide, slide_fingerprint
 
 # %% ../../nbs/slides/identity.ipynb #c04
@@ -41,9 +42,6 @@ def pixel_fingerprint(path: Path) -> str:
     return str(cached_arrays("pixels", slide_fingerprint(path), compute)["hash"])
 
 # %% ../../nbs/slides/identity.ipynb #c07
-_SPLIT_FOLDER = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)([ _-]\w+)?", re.IGNORECASE)
-
-
 def _key() -> bytes | None:
     """Return this user's key, which is made on first use; or None where the data folder is read-only."""
     path = user_data_path("wsilab") / "patients.key"
@@ -69,7 +67,7 @@ def patient_fingerprint(patient: str, folder: Path) -> str:
     """Hash the id of a patient whose slide lies in `folder`. The result is empty if there is no key."""
     patient = " ".join(unicodedata.normalize("NFKC", patient).casefold().split())
     parts = () if _is_unique_anywhere(patient) else folder.resolve().parts
-    place = [part for part in parts if not _SPLIT_FOLDER.fullmatch(part)]
+    place = [part for part in parts if not split_named(part)]
     key = _key()
     return hmac.new(key, digest(patient, place).encode(), "sha256").hexdigest()[:32] if key else ""
 

@@ -6,6 +6,7 @@
 __all__ = ['weighted_loss', 'Candidate', 'start_classifier', 'resnet_for', 'recipe_for', 'model_for', 'store_training']
 
 # %% ../../nbs/studies/candidates.ipynb #c02
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,9 +21,12 @@ from ..models.resnet import Weights, fill, resnet18
 from ..models.saved import Card, Model
 from ..models.training import Loss, Recipe, cross_entropy
 from ..patches.imbalance import class_weights
+from ..slides.enlarging import coarsest_mpp
+from ..slides.identity import pooled_fingerprints
 from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE
 from .attempts import begin
 from .classifier import Classifier, ClassifierPlan
+from .damage import record_damage
 from .folder import is_finished, refuse_changes
 from .provenance import Provenance
 from .settings import ClassifierSettings
@@ -42,6 +46,7 @@ class Candidate:
     network: Network
     patches: pd.DataFrame
     loss: float
+    damaged: Collection[int] = ()  # the numbers of its patches that lie on damaged tiles
 
 
 def start_classifier(plan: ClassifierPlan, out: Path) -> None:
@@ -70,8 +75,9 @@ def recipe_for(settings: ClassifierSettings, patches: int) -> Recipe:
     return Recipe(steps=settings.epochs * (patches // size), keep_best=True, **{**settings.recipe, "batch_size": size})
 
 
-def _fingerprints(patches: pd.DataFrame) -> tuple[str, ...]:
-    return tuple(sorted({*patches["slide_fingerprint"], *patches["fingerprint"]} - {""}))
+def _fingerprints(plan: ClassifierPlan, split: str) -> tuple[str, ...]:
+    patches = plan.of(split)
+    return pooled_fingerprints([patches["fingerprint"], *plan.source.fingerprints(patches).values()])
 
 
 def model_for(plan: ClassifierPlan, best: Candidate) -> Model:
@@ -83,8 +89,9 @@ def model_for(plan: ClassifierPlan, best: Candidate) -> Model:
         size=source.size,
         answers="patches",
         glass=source.glass if source.glass in plan.classes else None,
-        trained_on=_fingerprints(plan.of("train")),
-        validated_on=_fingerprints(plan.of("validation")),
+        coarsest_mpp=coarsest_mpp(source.slide_mpps, plan.of("train")["slide"].unique(), source.scale.mpp),
+        trained_on=_fingerprints(plan, "train"),
+        validated_on=_fingerprints(plan, "validation"),
         generated=source.generated,
     )
     return Model(in_float32(best.network), card)
@@ -92,6 +99,7 @@ def model_for(plan: ClassifierPlan, best: Candidate) -> Model:
 
 def store_training(out: Path, plan: ClassifierPlan, best: Candidate, histories: list[pd.DataFrame]) -> None:
     """Write each network's history, and every patch with its split and whether the kept network trained on it."""
+    record_damage(out, best.patches, best.damaged)
     history = pd.concat(histories)
     write_table(out / "history.csv", history.assign(kept=history["network"] == best.number))
     patches = plan.patches.drop(columns=["fingerprint", "slide_fingerprint"])

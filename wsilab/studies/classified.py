@@ -149,10 +149,6 @@ def score_patches(
     return scores
 
 # %% ../../nbs/studies/classified.ipynb #c05
-def _among(patches: pd.DataFrame, fingerprints: Sequence[str]) -> pd.Series:
-    return patches["slide_fingerprint"].isin(fingerprints) | patches["fingerprint"].isin(fingerprints)
-
-
 def _folder_for(card: "Card", path: Path) -> Source:
     """Read a folder of patches, and refuse one that was cut otherwise than the model's."""
     extracted = (path / EXTRACTION_FILE).exists()
@@ -177,10 +173,10 @@ def _folder_for(card: "Card", path: Path) -> Source:
     return source
 
 
-def _cohort_for(card: "Card", path: Path, enlarge: bool) -> Source:
+def _cohort_for(card: "Card", path: Path) -> Source:
     cohort = Cohort.load(path).tested()
     refuse(cohort.path, check_slides(cohort))
-    card.check_scale([labelled.slide for labelled in cohort], enlarge)
+    card.scale.check(labelled.slide for labelled in cohort)
     return cohort_source(cohort, card.size, card.scale)
 
 
@@ -195,27 +191,30 @@ def _unseen(card: "Card", source: Source, path: Path) -> tuple[pd.DataFrame, lis
         raise WsilabError(
             f"{path} has the classes {listed(patches['class'].unique())}, and the model {listed(card.classes)}."
         )
-    seen = _among(patches, card.trained_on)
-    if seen.mean() > 0.05 or patches["slide_fingerprint"].isin(card.trained_on).any():
+    seen, slides = patches["fingerprint"].isin(card.trained_on), source.fingerprints(patches)
+    if seen.mean() > 0.05:
         where = patches.loc[seen, "slide" if (patches["slide"] != "").all() else "file"].unique()
         raise WsilabError(
             f"The model learnt from {listed(where, 5)}, so a score there would flatter it. Give only unseen data."
         )
+    card.refuse_seen(slides, path)
     lacking = listed(patches.loc[~known, "class"].unique())
-    validated = _among(patches, card.validated_on).any()
+    validated = patches["fingerprint"].isin(card.validated_on).any() or card.was_validated_on(slides.values())
     notes = {
         f"{seen.sum():,} patches are copies of training patches, and are left out.": seen.any(),
         "Some of these patches were the model's validation set, so its figures are a little too good.": validated,
         f"The model has no class {lacking}; those count as mistakes.": not known.all(),
     }
-    return patches[~seen], [note for note, holds in notes.items() if holds]
+    return patches[~seen], [*source.notes, *(note for note, holds in notes.items() if holds)]
 
 
 def evaluate_classifier(model: "Model", path: Path, out: Path, enlarge: bool = False) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
-    source = _folder_for(model.card, path) if is_patch_folder(path) else _cohort_for(model.card, path, enlarge)
+    source = (_folder_for if is_patch_folder(path) else _cohort_for)(model.card, path)
     patches, notes = _unseen(model.card, source, path)
+    if not enlarge:
+        model.card.refuse_coarser({name: source.slide_mpps.get(name) for name in patches["slide"].unique()})
     with locked(out / ".lock"):
         if (out / CLASSIFIED_FILE).exists():
             before = Classified.load(out / CLASSIFIED_FILE)

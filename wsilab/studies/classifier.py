@@ -21,6 +21,7 @@ from ..core.tables import table_digest
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..patches.splitting import HELD_OUT, hold_out_patients
 from ..slides.checks import checked_cohort
+from ..slides.enlarging import check_held_out_scale
 from ..slides.outputs import CLASSIFIER_FILE
 from ..slides.table import SPLITS
 from .folder import SlideFacts, changed_slides, check_free, is_trained, refuse_changes
@@ -189,6 +190,10 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
     check_free(out, CLASSIFIER_FILE)
     source = _source(path, settings)
     patches, copies = _patches(source, settings.method)
+    if not (out / CLASSIFIER_FILE).exists():
+        training = patches.loc[patches["split"] == "train", "slide"].unique()
+        used = {name: source.slide_mpps.get(name) for name in patches["slide"].unique()}
+        check_held_out_scale(used, training, source.scale.mpp)
     counts, weights = _counts(source, patches), Path(settings.weights).expanduser()
     record = Classifier(
         settings=settings.model_copy(update={"size": source.size}).settled(),

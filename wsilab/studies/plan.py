@@ -192,7 +192,8 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
         _refuse_other_reading(stored, pixels, patches, out)
         return Plan(stored.model_copy(update={"cohort": relative(cohort.path, out)}), cohort, index, joined=True)
 
-    check_held_out_scale(cohort, splits, cohort.scale(downsample))
+    training = [name for name, split in splits.items() if split == "train"]
+    check_held_out_scale(cohort.slide_mpps, training, cohort.scale(downsample).mpp)
     mixes = [Mix.of(name, patches.loc["train"], mixed_as_cancer=settings.mixed == "cancer") for name in distributions]
     if not patches.loc["train", ["cancer", "mixed"]].any():
         raise WsilabError(

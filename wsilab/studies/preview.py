@@ -83,6 +83,7 @@ def preview(plan: Plan, distributions: Sequence[str], seeds: Sequence[int]) -> s
             lines.append(f"The total is all that {arm.name} can fill before it runs out of '{category}' patches.")
     if any(arm.cut for arm in arms):
         lines.append("An arm with a cut draws that class from fewer patients, and gets fewer patches if they run out.")
+    lines += [f"Note: {note}" for note in plan.cohort.notes]
     empty = plan.slides("train").keys() - set(plan.training["slide"].unique())
     if empty:
         lines.append(f"Note: too small or too little labelled to give a patch: {listed(sorted(empty))}.")

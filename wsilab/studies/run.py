@@ -98,7 +98,7 @@ class Run:
             size=study.settings.size,
             reach=unet.reach,
             multiple=unet.multiple,
-            coarsest_mpp=coarsest_mpp((one.slide for one in training), plan.scale.mpp),
+            coarsest_mpp=coarsest_mpp(plan.cohort.slide_mpps, plan.slides("train"), plan.scale.mpp),
             trained_on=pooled_fingerprints(map(Fingerprints.of, training)),
             validated_on=pooled_fingerprints(map(Fingerprints.of, validation)),
             generated=study.generated,
