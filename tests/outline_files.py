@@ -13,6 +13,10 @@ def real(relative):
     return Path(os.environ["WSILAB_TEST_DATA"]) / relative
 
 
+def box(left, top, right, bottom):
+    return [(left, top), (right, top), (right, bottom), (left, bottom)]
+
+
 def square(x, y, side):
     return [(x, y), (x + side, y), (x + side, y + side), (x, y + side)]
 
@@ -28,13 +32,19 @@ def asap(*annotations):
     return f'<?xml version="1.0"?>\n<ASAP_Annotations><Annotations>{body}</Annotations></ASAP_Annotations>'
 
 
-def region(ring, kind=0, *, negative=False, text=""):
+def attributes(named):
+    return "<Attributes>" + "".join(f'<Attribute Name="{n}" Value="{v}"/>' for n, v in named.items()) + "</Attributes>"
+
+
+def region(ring, kind=0, *, negative=False, text="", values=()):
     vertices = "".join(f'<Vertex X="{x}" Y="{y}"/>\n' for x, y in ring)
-    return f'<Region Type="{kind}" Text="{text}" NegativeROA="{negative:d}"><Vertices>{vertices}</Vertices></Region>'
+    head = f'<Region Type="{kind}" Text="{text}" NegativeROA="{negative:d}">{attributes(dict(enumerate(values, 1)))}'
+    return f"{head}<Vertices>{vertices}</Vertices></Region>"
 
 
-def layer(name, *regions, colour=65280):
-    return f'<Annotation Name="{name}" LineColor="{colour}"><Regions>{"".join(regions)}</Regions></Annotation>'
+def layer(name, *regions, colour=65280, attribute=("Description", "")):
+    head = f'<Annotation Name="{name}" LineColor="{colour}">{attributes(dict([attribute]))}'
+    return f"{head}<Regions>{''.join(regions)}</Regions></Annotation>"
 
 
 def imagescope(*layers):

@@ -20,6 +20,7 @@ classes:
   normal: [1]
 ignore: [9]
 cut_out: [hole]
+roi: [frame]
 unlabelled: {tissue: normal, glass: normal}
 unlabelled_values: [7]
 corrections: corrections
@@ -27,8 +28,14 @@ mpp: 0.5
 format: 1
 """
 FILES = {
-    "ASAP": ("outlines", asap(annotation("tumor", OUTER), annotation("hole", INNER, "Spline"))),
-    "ImageScope": ("outlines", imagescope(layer("tumor", region(OUTER), region(INNER[::2], 2, negative=True)))),
+    "ASAP": (
+        "outlines",
+        asap(annotation("tumor", OUTER), annotation("hole", INNER, "Spline"), annotation("frame", OUTER)),
+    ),
+    "ImageScope": (
+        "outlines",
+        imagescope(layer("tumor", region(OUTER, values=["a"]), region(INNER[::2], 2, negative=True))),
+    ),
     "QuPath": ("outlines", qupath(feature("tumor", OUTER, INNER), feature(None, INNER, name="hole"))),
     "cohort": ("cohort.yaml", YAML),
     "table": (

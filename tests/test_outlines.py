@@ -9,9 +9,9 @@ import tifffile
 from outline_files import annotation, asap, feature, imagescope, layer, qupath, real, region, saved, square
 
 from wsilab.core.errors import WsilabError
-from wsilab.slides import outlines
 from wsilab.slides.annotations import read_outlines
 from wsilab.slides.outlines import UNKNOWN, UNLABELLED, Areas, class_areas
+from wsilab.slides.overlaps import disjoint
 
 CLASSES = {"tumor": 1, "normal": 2, "blur": UNKNOWN}
 
@@ -72,7 +72,12 @@ def test_a_cut_out_spares_islands_at_any_depth(pixels):
 def test_an_island_may_stray_a_little(pixels):
     holed = [("Tumor", 0, 0, 100), ("Exclusion", 10, 10, 80)]
     assert pixels(*holed, ("Tumor", 9, 40, 20)) == {1: 3600 + 19 * 20}
+    assert pixels(*holed, ("Tumor", 6, 40, 10)) == {1: 3600 + 6 * 10}
     assert pixels(*holed, ("Tumor", 0, 40, 20)) == {1: 3600}
+
+
+def test_a_cut_out_that_is_no_hole_cuts_a_smaller_shape(pixels):
+    assert pixels(("Exclusion", 10, 10, 80), ("Tumor", 6, 40, 10)) == {1: 40}
 
 
 def test_a_thin_rim_is_no_island(pixels):
@@ -82,6 +87,51 @@ def test_a_thin_rim_is_no_island(pixels):
 def test_a_shape_inside_another_wins(pixels):
     assert pixels(("Tumor", 0, 0, 30), ("Normal", 0, 0, 20), ("Tumor", 5, 5, 10)) == {1: 600, 2: 300}
     assert pixels(("Blur", 0, 0, 30), ("Tumor", 5, 5, 10)) == {1: 100, UNKNOWN: 800}
+
+
+@pytest.mark.parametrize("over", [1, 2, 10, 24])
+@pytest.mark.parametrize(("larger", "number"), [("Normal", 2), ("Blur", UNKNOWN)])
+def test_a_smaller_shape_mostly_inside_wins_all_of_itself(pixels, larger, number, over):
+    shapes = [(larger, 50, 50, 100), ("Tumor", 50 - over, 60, 50)]
+    assert pixels(*shapes) == {1: 2500, number: 10_000 - (50 - over) * 50}
+
+
+def test_a_tumour_that_fills_most_of_its_tissue_may_overhang(pixels):
+    assert pixels(("Normal", 10, 10, 100), ("Tumor", 8, 10, 90)) == {1: 8100, 2: 10_000 - 88 * 90}
+
+
+def test_half_inside_is_not_mostly(pixels):
+    assert pixels(("Normal", 50, 50, 100), ("Tumor", 40, 60, 20)) == {1: 200, 2: 9800, UNKNOWN: 200}
+
+
+def test_nearly_identical_shapes_disagree(pixels):
+    assert pixels(("Normal", 10, 10, 100), ("Tumor", 12, 12, 99)) == {1: 197, 2: 396, UNKNOWN: 98 * 98}
+    assert pixels(("Normal", 10, 10, 100), ("Tumor", 11, 11, 98)) == {1: 98 * 98, 2: 396}
+
+
+def test_a_sliver_left_by_rounding_wins_nothing():
+    """If it did, the fingerprints that studies hold of saved corrections would change."""
+    areas, _ = disjoint([shapely.box(0, 0, 10, 10), shapely.box(-1e-9, 2, 3e-9, 3)], [2, 1])
+    assert areas[1].bounds == (-1e-9, 2, 0, 3)
+
+
+def test_the_smallest_of_a_chain_wins(pixels):
+    chain = [("Normal", 20, 20, 100), ("Tumor", 10, 30, 50), ("Stroma", 6, 40, 20)]
+    assert pixels(*chain, classes=CLASSES | {"stroma": 0}) == {0: 400, 1: 2500 - 16 * 20, 2: 10_000 - 40 * 50}
+    assert pixels(*chain[:2], ("Normal", 6, 40, 20)) == {1: 2500 - 16 * 20, 2: 10_000 - 40 * 50 + 400}
+    assert pixels(*chain[:2], ("Blur", 6, 40, 20)) == {1: 2500 - 16 * 20, 2: 10_000 - 40 * 50, UNKNOWN: 400}
+
+
+@pytest.mark.parametrize("left", [70, 72, 76])
+@pytest.mark.parametrize("second", ["Normal", "Blur"])
+def test_a_shape_across_two_larger_ones_wins(pixels, second, left):
+    found = pixels(("Normal", 0, 0, 80), (second, 80, 0, 80), ("Tumor", left, 10, 20))
+    assert (found[1], sum(found.values())) == (400, 2 * 6400)
+
+
+def test_an_outline_round_both_does_not_settle_a_dispute(pixels):
+    shapes = [("Normal", 0, 0, 100), ("Tumor", 10, 10, 40), ("Stroma", 45, 20, 20)]
+    assert pixels(*shapes, classes=CLASSES | {"stroma": 0}) == {0: 300, 1: 1500, 2: 8100, UNKNOWN: 100}
 
 
 def test_any_other_overlap_is_unknown(pixels):
@@ -123,16 +173,29 @@ def test_three_formats_give_one_mask(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_random_overlaps_follow_the_rule_pixel_by_pixel(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(outlines, "INSIDE_SHARE", 1.0)
+def test_random_overlaps_follow_the_rule_pixel_by_pixel(tmp_path, seed):
     rng = np.random.default_rng(seed)
     names = rng.choice(list(CLASSES), 14)
     rings = [star(rng, *rng.uniform(20, 80, 2), size / 1.5, size) for size in rng.uniform(4, 45, 14)]
     polygons, xs = [shapely.Polygon(ring) for ring in rings], centres(100)
     holds = np.array([shapely.contains_xy(polygon, xs, xs[:, None]) for polygon in polygons])
     expected = np.full((100, 100), UNLABELLED)
-    for name, polygon, held in zip(names, polygons, holds, strict=True):
-        inner = [other is not polygon and polygon.contains(other) for other in polygons]
+
+    def wins(one, other):
+        small, large = polygons[one], polygons[other]
+        if names[one] == names[other] or small.area >= large.area:
+            return False
+        if small.area > 0.9 * large.area:
+            return (small & large).area >= 0.99 * small.area
+        beside = [
+            third
+            for name, third in zip(names, polygons, strict=True)
+            if name != names[one] and small.area <= 0.9 * third.area and (large & third).area <= large.area / 2
+        ]
+        return (small & shapely.union_all([large, *beside])).area > small.area / 2
+
+    for place, (name, held) in enumerate(zip(names, holds, strict=True)):
+        inner = [wins(other, place) for other in range(14)]
         claim = held & ~holds[inner].any(axis=0)
         expected[claim] = np.where(np.isin(expected[claim], [UNLABELLED, CLASSES[name]]), CLASSES[name], UNKNOWN)
     results = []

@@ -48,6 +48,7 @@ class Description(BaseModel):
     classes: Annotated[dict[str, _Keys], Field(min_length=1, max_length=250)]
     cut_out: _Keys = []
     ignore: _Keys = []
+    roi: _Keys = []
     unlabelled: Annotated[dict[str, str], BeforeValidator(_rest)] = _rest("unknown")
     unlabelled_values: _Keys = []
     corrections: PathText = "corrections"
@@ -65,13 +66,14 @@ def read_description(path: Path) -> tuple[Description, Legend]:
     classes = STUDY_CLASSES if set(spelt) == set(STUDY_CLASSES) else spelt
     numbers = {**{name.lower(): number for number, name in enumerate(classes)}, "unknown": UNKNOWN}
     problems = ["`unknown` is no class. List what is unknown under `ignore`."] if "unknown" in classes else []
+    lists: list[tuple[str, int | None, list[str]]]
     lists = [(name, numbers[name.lower()], keys) for name, keys in told.classes.items()]
     lists += [("ignore", UNKNOWN, told.ignore), ("unlabelled_values", UNLABELLED, told.unlabelled_values)]
-    lists += [("cut_out", UNLABELLED, told.cut_out)]
+    lists += [("cut_out", None, told.cut_out), ("roi", None, told.roi)]
     meanings, owners = dict[str, int](), dict[str, str]()
     for owner, number, keys in lists:
         for key in keys:
-            if owner != "cut_out":
+            if number is not None:
                 meanings[key] = number
             if owners.setdefault(key, owner) != owner:
                 problems.append(f"'{key}' is listed under both `{owners[key]}` and `{owner}`. Keep one.")
@@ -85,4 +87,5 @@ def read_description(path: Path) -> tuple[Description, Legend]:
         tissue=numbers[told.unlabelled["tissue"]],
         glass=numbers[told.unlabelled["glass"]],
         qupath_cropped=told.qupath_cropped,
+        roi=tuple(sorted(told.roi)),
     )

@@ -7,15 +7,20 @@ __all__ = ['is_predicted', 'is_ours', 'write_geojson']
 
 # %% ../../nbs/slides/geojson.ipynb #c02
 import json
+import stat
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import shapely
 from shapely.geometry.base import BaseGeometry
 
+from ..core.errors import WsilabError
 from ..core.files import writing
 from ..core.palette import colours
+from .archives import is_archive, unpacked
+from .outline_formats import MAX_FILE_BYTES
 
 # %% ../../nbs/slides/geojson.ipynb #c04
 _AT_ONCE = 256
@@ -24,11 +29,16 @@ _PREDICTED = '{"type": "FeatureCollection", "wsilab": "predicted", "features": [
 
 
 def is_predicted(path: Path) -> bool:
-    """Tell a model's outlines from ones that were drawn, or gone over in another program."""
-    if not path.is_file():
+    """Tell a model's outlines from ones that were drawn, or gone over in another program. A failed read raises."""
+    if not stat.S_ISREG(path.stat().st_mode):
         return False
     with path.open("rb") as file:
-        return file.read(len(_PREDICTED)) == _PREDICTED.encode()
+        start = file.read(len(_PREDICTED))
+        if is_archive(start):
+            content = start + file.read(MAX_FILE_BYTES)
+            with suppress(WsilabError):  # reading it as outlines says what is wrong
+                start = unpacked(path, content, len(_PREDICTED))
+    return start == _PREDICTED.encode()
 
 
 def is_ours(content: bytes) -> bool:

@@ -25,6 +25,7 @@ class OutlineLabels:
     """An outline file laid over a slide.
 
     `skipped` counts what it holds that is no area, and `overhanging` the shapes that lie mostly off the slide.
+    `geometry` is the area of each class number on the slide, where `UNKNOWN` takes in all that lies outside an roi.
     """
 
     def __init__(self, path: Path, slide: Slide, legend: Legend) -> None:
@@ -40,10 +41,14 @@ class OutlineLabels:
                 f"{path}: {outside} of its {len(outlines.shapes)} shapes lie outside the slide, which is "
                 f"{slide.size[0]:,} x {slide.size[1]:,} px. Were they drawn on another slide, or at another scale?"
             )
-        named = {name: number for name, number in legend.meanings.items() if number != UNLABELLED}
-        areas = class_areas(outlines, named, legend.cut_out)
+        self.areas = areas = class_areas(outlines, legend.meanings, legend.cut_out, legend.roi)
         self.at, self.uniform = areas.at, areas.uniform
         self.geometry = {number: shape.intersection(self._frame) for number, shape in areas.geometry.items()}
+
+    @property
+    def bounded(self) -> bool:
+        """Whether an roi leaves out any of the slide."""
+        return self.areas.roi is not None and not self.areas.roi.covers(self._frame)
 
     def amounts(self, outside: BaseGeometry | None = None) -> dict[int, float]:
         """Return the area of each class number on the slide, in level-0 pixels."""

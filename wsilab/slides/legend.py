@@ -8,7 +8,7 @@ __all__ = ['UNKNOWN', 'UNLABELLED', 'STUDY_CLASSES', 'OTHER', 'CANCER', 'NORMAL'
 
 # %% ../../nbs/slides/legend.ipynb #c02
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +41,9 @@ class Labels(Classes, Protocol):
         """Return the area of each class number that occurs (`outside` a shape), in level-0 pixels."""
 
 
+_ALWAYS_HASHED = ("classes", "meanings", "cut_out", "tissue", "glass", "qupath_cropped")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Legend:
     """The classes, and the class number for each mask value, colour or outline name (spelt by `label_key`)."""
@@ -51,6 +54,14 @@ class Legend:
     tissue: int = UNKNOWN  # the class of unlabelled tissue
     glass: int = UNKNOWN  # the class of unlabelled glass
     qupath_cropped: bool = True  # QuPath's coordinates count from the corner of the scanned area
+    roi: tuple[str, ...] = ()  # outline names that bound the annotated area
+
+    def hashed(self) -> dict[str, object]:
+        """Return what goes into a fingerprint. Studies store those, so a newer field counts only where it is used."""
+        defaults = asdict(type(self)(classes=()))
+        return {
+            name: value for name, value in asdict(self).items() if name in _ALWAYS_HASHED or value != defaults[name]
+        }
 
 
 def label_key(label: str | int | tuple[int, ...]) -> str:

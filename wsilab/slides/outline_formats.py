@@ -8,6 +8,7 @@ __all__ = ['MAX_FILE_BYTES', 'MAX_VERTICES', 'MAX_NESTING', 'MAX_COORDINATE', 'U
 
 # %% ../../nbs/slides/outline_formats.ipynb #c02
 import json
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import WsilabError
+from .archives import is_archive, unpacked
+from .region_names import region_names
 
 # %% ../../nbs/slides/outline_formats.ipynb #c05
 MAX_FILE_BYTES = 256 << 20
@@ -44,6 +47,7 @@ class Drawn:
     rings: tuple[Ring, ...] = ()
     layer: int = 0
     negative: bool = False  # It cuts into the other areas of its layer.
+    labels: tuple[str, ...] = ()  # all that an ImageScope region is called
 
 
 def _name(*choices: object) -> str:
@@ -125,17 +129,11 @@ def _ellipse(corners: Ring) -> Ring:
     return np.asarray(low + radii + radii * np.column_stack([np.cos(angles), np.sin(angles)]))
 
 
-def _colour(code: str) -> str | None:
-    if not (code.isdecimal() and len(code) <= 10):
-        return code
-    return "#" + (int(code) & 0xFFFFFF).to_bytes(3, "little").hex()
-
-
 def _imagescope(root: Element) -> Iterator[Drawn]:
-    for index, layer in enumerate(root):
+    for index, (layer, names) in enumerate(zip(root, region_names(root), strict=True)):
         if layer.tag != "Annotation" or layer.find("Regions") is None or layer.find(".//V") is not None:
             raise WsilabError(_OTHER_FORMAT)
-        for number, region in enumerate(layer.iter("Region"), 1):
+        for number, (region, called) in enumerate(zip(layer.iter("Region"), names, strict=True), 1):
             where, kind = f"region {number} of layer {index + 1}", region.get("Type", "0").strip()
             ring = _xml_ring(list(region.iter("Vertex")), where)
             if kind in ("3", "4") or len(ring) == 1:
@@ -148,8 +146,7 @@ def _imagescope(root: Element) -> Iterator[Drawn]:
                 raise WsilabError(f"{where} has NegativeROA '{negative}'. Make it 1 for a cut-out, else 0.")
             if kind != "0" and len(ring) == 2:
                 ring = _ellipse(ring) if kind == "2" else _rectangle(ring)
-            name = _name(layer.get("Name"), region.get("Text"), _colour(layer.get("LineColor", "")))
-            yield Drawn("areas", name, (ring,), index, negative == "1")
+            yield Drawn("areas", _name(called.name), (ring,), index, negative == "1", called.labels)
 
 # %% ../../nbs/slides/outline_formats.ipynb #c15
 _DETECTIONS = {"detection", "cell", "tile", "tmacore", "tma_core"}
@@ -237,21 +234,33 @@ def _limit_vertices(count: int) -> None:
         raise WsilabError(f"it holds more than the limit of {MAX_VERTICES:,} vertices. {_SLIM_DOWN}")
 
 
-def read_drawn(path: Path) -> tuple[str, list[Drawn]]:
-    """Return the name of a file's format, and its objects in the file's order."""
+def _content(path: Path) -> bytes:
+    """Return a file's bytes, or those of the file in it if it is an archive."""
     try:
-        if not path.is_file():
-            raise WsilabError("there is no such file. Check its path.")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise WsilabError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for outlines. {_SLIM_DOWN}")
-        file_format, objects = _parse(path.read_bytes())
+        status = path.stat()
+    except FileNotFoundError:
+        raise WsilabError(f"{path}: there is no such file. Check its path.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise WsilabError(f"{path}: it is not a file. Check its path.")
+    if status.st_size <= MAX_FILE_BYTES:
+        content = path.read_bytes()
+        if is_archive(content):
+            content = unpacked(path, content, MAX_FILE_BYTES + 1)
+        if len(content) <= MAX_FILE_BYTES:
+            return content
+    raise WsilabError(f"{path}: it holds more than the limit of {MAX_FILE_BYTES >> 20} MiB of outlines. {_SLIM_DOWN}")
+
+
+def read_drawn(path: Path) -> tuple[str, list[Drawn]]:
+    """Return the name of a file's format, and its objects in the file's order. A failed read is an `OSError`."""
+    content = _content(path)
+    try:
+        file_format, objects = _parse(content)
         found, vertices = [], 0
         for drawn in objects:
             found.append(drawn)
             vertices += sum(map(len, drawn.rings))
             _limit_vertices(vertices)
-        return file_format, found
-    except OSError as error:
-        raise WsilabError(f"{path}: it cannot be read ({error.strerror}). Check its permissions.") from None
     except WsilabError as error:
         raise WsilabError(f"{path}: {error}") from None
+    return file_format, found
