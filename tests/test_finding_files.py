@@ -185,7 +185,7 @@ def test_corrections_are_found_under_any_outline_name(tmp_path, name):
     lay_out(tmp_path, {f"corrections/{name}": shape, "corrections/other.zip": ""})
     cohort = Cohort.load(path)
     assert cohort["Müller"].holds("cancer")
-    assert cohort.unmatched_corrections == (tmp_path / "corrections/other.zip",)
+    assert "Corrections that match no slide: other.zip." in wsilab("check", cohort.path).out
     lay_out(tmp_path, {"corrections/Müller.geojson.gz": ""})
     with pytest.raises(WsilabError, match="several files for Müller"):
         Cohort.load(path)

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from ..core.errors import WsilabError, decoding, listed
 
 # %% ../../nbs/slides/archives.ipynb #c05
-OUTLINE_SUFFIXES = (".geojson", ".json", ".geojson.gz", ".zip", ".xml")
+OUTLINE_SUFFIXES = (".geojson.gz", ".json.gz", ".geojson.zip", ".geojson", ".json", ".xml", ".zip")
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
 _ENCRYPTED = 1  # a bit of a zip entry's flags
 

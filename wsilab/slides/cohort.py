@@ -74,7 +74,6 @@ class Cohort:
     generated: bool = False
     glass: str | None = None  # the class that stands for empty glass
     notes: tuple[str, ...] = ()  # what loading made of the table that it does not say itself
-    unmatched_corrections: tuple[Path, ...] = ()  # outline files in the folder of corrections that are no slide's
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Cohort":
@@ -231,7 +230,7 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     given = {one.name: one.patient for one in slides}
     patients = {} if names_patients(given) else patients_named(given)
     slides = [replace(one, patient=patients.get(one.name, one.patient)) for one in slides]
-    slides, unmatched, troubles = with_corrections(slides, path.absolute().parent, told)
+    slides, troubles = with_corrections(slides, path.absolute().parent, told)
     cohort = Cohort(
         path=path.absolute(),
         table=table,
@@ -240,7 +239,6 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
         generated=told.generated,
         glass=glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass],
         notes=tuple(grouping_notes(patients)),
-        unmatched_corrections=tuple(unmatched),
     )
     return cohort, [*problems, *troubles, *_clashes(slides, by_name=bool(patients))]
 

@@ -37,8 +37,8 @@ def _folder_problems(folder: Path, told: Description) -> Iterator[str]:
 
 def with_corrections(
     slides: Sequence[LabelledSlide], beside: Path, told: Description
-) -> tuple[list[LabelledSlide], list[Path], list[str]]:
-    """Return the slides with their `corrections_path`, the outline files that are no slide's, and the problems.
+) -> tuple[list[LabelledSlide], list[str]]:
+    """Return the slides with their `corrections_path`, and the problems.
 
     `beside` is the folder of the `cohort.yaml` that `told` was read from.
     """
@@ -57,4 +57,4 @@ def with_corrections(
             names = listed(file.name for file in own)
             problems.append(f"{folder} holds several files for {one.name}: {names}. Merge them, or keep one.")
         corrected.append(replace(one, corrections_path=own[0] if own else folder / f"{file_name(one.name)}.geojson"))
-    return corrected, [file for left in by_name.values() for file in left], problems
+    return corrected, problems

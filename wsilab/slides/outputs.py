@@ -46,4 +46,4 @@ def predicted_in(out: Path) -> set[Path]:
     names = {one.stem for one in out.glob(f"{RECORDS}/*.begun")}
     names |= {one.name.removesuffix(_PROBABILITY) for one in out.glob(f"*{_PROBABILITY}")}
     files = {out / file for name in names for file in prediction_files(out, name) if not file.endswith(".geojson")}
-    return files | set(filter(is_predicted, out.glob("*.geojson")))
+    return files | {file for file in out.glob("*.geojson") if file.is_file() and is_predicted(file)}

@@ -129,6 +129,7 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         yield "No slide states its µm/px, so all are taken to be at one scale. If you know it, give `mpp`."
     if len({one.patient for one in cohort}) == len(cohort) > 1:
         yield "Each slide is a patient of its own. If one person has several, give them the same `patient`."
+    yield from cohort.notes
     lists = {
         "Damaged tiles, which count as unknown": [
             one.name for one in progress(cohort, "Decoding", len(cohort)) if _damaged(one.slide, deep)
