@@ -15,13 +15,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from ..core.errors import decoding
 from ..core.threads import ahead
 from .augment import restained, turned
 from ..slides.cohort import Cohort, Scale
 from ..slides.legend import UNKNOWN, ClassMap
 from ..slides.raster import Pixels
 from ..slides.slide import WHITE, Slide
-from ..slides.stored import decoding
 from ..slides.vendors import over
 
 # %% ../../nbs/patches/batches.ipynb #c04

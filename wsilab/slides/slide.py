@@ -24,13 +24,17 @@ from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
 from ..core.markup import data_url
 from ..core.threads import CORES, ahead
+from .image import Stored
+from .orientation import turned_area, turned_levels
 from .pyramid import Level, at_scale, scaled_size
 from .raster import Pixels, Raster
-from .stored import Stored, open_stored
-from .vendors import VENDOR_SUFFIXES, Scan, is_vendor_format, open_vendor, over
+from .slide_files import mrxs_files
+from .stored import open_stored
+from .vendors import CONVERT, VENDOR_SUFFIXES, Scan, is_vendor_format, open_vendor, over
 
 # %% ../../nbs/slides/slide.ipynb #c04
-SLIDE_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif", ".btf", ".svs", ".png", ".jpg", ".jpeg", *VENDOR_SUFFIXES)
+_TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif", ".btf", ".svs", ".qptiff")
+SLIDE_SUFFIXES = (*_TIFF_SUFFIXES, ".png", ".jpg", ".jpeg", *VENDOR_SUFFIXES)
 MPP_RANGE = (0.05, 20.0)  # a stated value outside it comes from a printer's dpi or a slip of units
 GIVEN_MPP = (0.01, 100)  # what a user may say
 WHITE = np.full(3, 255, np.uint8)
@@ -49,22 +53,47 @@ def check_mpp(path: object, mpp: float | None) -> None:
             f"{path}: mpp must be a positive number of µm/px, from {GIVEN_MPP[0]} to {GIVEN_MPP[1]}, not {mpp}."
         )
 
-
-def _as_rgb(path: Path, stored: Stored) -> Scan:
-    pixel = stored.levels[0].raster.fill
-    if pixel.dtype != np.uint8 or len(pixel) > 4:
-        raise WsilabError(f"{path} has {len(pixel)} channels of {pixel.dtype}. A slide must be 8-bit RGB or grey.")
+# %% ../../nbs/slides/slide.ipynb #c07
+def _as_rgb(path: Path, stored: Stored) -> tuple[Level, ...]:
+    samples = len(stored.levels[0].raster.fill)
+    if samples - stored.alpha != (3 if stored.rgb else 1):
+        raise WsilabError(f"{path} has {samples} channels that are not just RGB or grey. {CONVERT}")
+    palette = stored.palette
+    if palette is None and (stored.inverted or stored.bits < 8):
+        greys = np.linspace(0, 255, 2**stored.bits).round().astype(np.uint8)
+        palette = (greys[::-1] if stored.inverted else greys)[:, None].repeat(3, axis=1)
 
     def make(source: Raster, along: int, down: int) -> Pixels:
         tile = source.make(along, down)
-        if stored.palette is not None:
-            return stored.palette.take(tile[..., 0], axis=0, mode="clip")
-        if len(pixel) in (2, 4):
-            return over(WHITE, Image.fromarray(tile).convert("RGBA"))
-        return tile if len(pixel) == 3 else tile.repeat(3, axis=-1)
+        if np.may_share_memory(tile, source.fill):  # an empty tile
+            return np.broadcast_to(WHITE, (*tile.shape[:2], 3))
+        if palette is not None:
+            colours = palette.take(tile[..., 0], axis=0, mode="clip")
+        else:
+            colours = tile[..., :3] if stored.rgb else tile[..., :1].repeat(3, axis=-1)
+        if not stored.alpha:
+            return colours
+        if stored.premultiplied:
+            return np.minimum(colours, tile[..., -1:]) + (255 - tile[..., -1:])
+        return over(WHITE, Image.fromarray(np.dstack([colours, tile[..., -1]])))
 
-    levels = [Level(replace(at.raster, fill=WHITE, make=partial(make, at.raster)), at.factors) for at in stored.levels]
-    return Scan(levels=tuple(levels), mpp=stored.mpp)
+    return tuple(
+        Level(replace(at.raster, fill=WHITE, make=partial(make, at.raster)), at.factors) for at in stored.levels
+    )
+
+
+def _through_openslide(path: Path, stored: Stored) -> Scan:
+    refusal = WsilabError(f"{path} {stored.unfamiliar}, which neither wsilab nor OpenSlide reads. {CONVERT}")
+    if not stored.tiled or stored.orientation != 1:  # OpenSlide would turn each tile in its place
+        raise refusal
+    try:
+        scan = open_vendor(path)
+        scan.levels[0].raster.read(0, 0, 1, 1, np.zeros((1, 1), bool))
+    except WsilabError as problem:
+        raise refusal from problem
+    if scan.levels[0].raster.size != stored.levels[0].raster.size:
+        raise refusal
+    return replace(scan, spacing=stored.spacing)
 
 
 def _open(path: Path) -> Scan:
@@ -72,26 +101,68 @@ def _open(path: Path) -> Scan:
         raise WsilabError(f"{path}: there is no such file.")
     if is_vendor_format(path):
         return open_vendor(path)
-    if stored := open_stored(path, blank=255):
-        return _as_rgb(path, stored)
-    raise WsilabError(f"{path} is damaged or is no slide. We read TIFF, PNG, JPEG and what OpenSlide reads.")
+    if not (stored := open_stored(path)):
+        raise WsilabError(
+            f"{path} is cut short, damaged or is no slide. We read TIFF, PNG, JPEG and what OpenSlide reads."
+        )
+    if stored.planes:
+        raise WsilabError(
+            f"{path} holds {stored.planes}. A slide is one brightfield picture: export it as one RGB image."
+        )
+    if (pixel := stored.levels[0].raster.fill).dtype != np.uint8:
+        raise WsilabError(f"{path} has {len(pixel)} channels of {pixel.dtype}. A slide must be 8-bit RGB or grey.")
+    if stored.unfamiliar:
+        return _through_openslide(path, stored)
+    return Scan(
+        levels=_as_rgb(path, stored), spacing=stored.spacing, bounds=stored.bounds, orientation=stored.orientation
+    )
 
-# %% ../../nbs/slides/slide.ipynb #c06
+
+def _stated_mpp(path: Path, scan: Scan) -> float | None:
+    across, down = scan.spacing or (0, 0)
+    if not MPP_RANGE[0] <= across <= MPP_RANGE[1]:
+        return None
+    if not math.isclose(across, down, rel_tol=0.01):
+        raise WsilabError(
+            f"{path} has pixels that are {across:.4g} µm wide and {down:.4g} µm high, so shapes and areas would be "
+            "wrong. Resample it to square pixels, or correct the resolution that it states."
+        )
+    return across
+
+
+def _check_name(path: Path) -> None:
+    if path.name.encode(errors="ignore").decode() != path.name:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise WsilabError(f"The name of {shown} is not UTF-8, so no table can hold it. Rename it.")
+
+# %% ../../nbs/slides/slide.ipynb #c08
 class Slide:
-    """A whole-slide image. `mpp` (µm/px at level 0) overrides what the file states."""
+    """A whole-slide image. `mpp` (µm/px at level 0) overrides what the file states.
 
-    def __init__(self, path: str | os.PathLike[str], mpp: float | None = None) -> None:
+    It is turned as its Orientation tag says, unless `upright` is false.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], mpp: float | None = None, upright: bool = True) -> None:
         """Open a file. `size` is then its level-0 width and height, and `mpp` its µm/px or None."""
+        self.path, self.upright = Path(path).absolute(), upright
+        _check_name(self.path)
         check_mpp(path, mpp)
-        self.path = Path(path).absolute()
         self.name = slide_name(self.path)
         scan = _open(self.path)
-        self.size = scan.levels[0].raster.size  # width, height
-        self.downsamples = tuple(max(level.factors) for level in scan.levels)  # of the stored levels
-        self.origin = scan.origin  # the corner of the scanned area
-        self.mpp = mpp or (scan.mpp if scan.mpp and MPP_RANGE[0] <= scan.mpp <= MPP_RANGE[1] else None)
+        stated, stored_size = _stated_mpp(self.path, scan), scan.levels[0].raster.size
+        self.orientation = scan.orientation  # the tag's value
+        turn = scan.orientation if upright else 1
+        levels, bounds = (
+            turned_levels(scan.levels, turn),
+            turned_area(scan.bounds or (0, 0, *stored_size), stored_size, turn),
+        )
+        self.size = levels[0].raster.size  # width, height
+        self.downsamples = tuple(max(level.factors) for level in levels)  # of the stored levels
+        self.origin = bounds[:2]  # the corner of all that was scanned
+        self.areas = scan.scenes or (bounds,)  # x, y, width and height of each image that QuPath would open
+        self.mpp = mpp or stated
         self.damage_seen = False  # by `salvage`
-        self._scaled = lru_cache(maxsize=16)(partial(at_scale, scan.levels))
+        self._scaled = lru_cache(maxsize=16)(partial(at_scale, levels))
 
     def __repr__(self) -> str:
         scale = f"{self.mpp:.4g} µm/px" if self.mpp else "no µm/px"
@@ -101,8 +172,8 @@ class Slide:
         picture = data_url(Image.fromarray(self.overview(600)[0]))
         return f'<p>{escape(repr(self))}</p><img src="{picture}" alt="The whole slide" style="max-height:300px">'
 
-    def __reduce__(self) -> tuple[type["Slide"], tuple[Path, float | None]]:
-        return Slide, (self.path, self.mpp)
+    def __reduce__(self) -> tuple[type["Slide"], tuple[Path, float | None, bool]]:
+        return Slide, (self.path, self.mpp, self.upright)
 
     def size_at(self, downsample: float) -> tuple[int, int]:
         """Return the width and height in output pixels."""
@@ -113,7 +184,7 @@ class Slide:
     def read(self, x: float, y: float, width: int, height: int, downsample: float = 1) -> Pixels:
         """Return `height` by `width` RGB pixels, from the output pixel whose corner is nearest level-0 `(x, y)`.
 
-        Past the edges lies the background colour. A damaged tile raises `WsilabError`.
+        Past the edges lies the background colour. A damaged tile raises `WsilabError`, and a failed read `OSError`.
         """
         return self._raster(downsample).read(round(x / downsample), round(y / downsample), width, height)
 
@@ -162,6 +233,6 @@ class Slide:
 
 def slide_fingerprint(path: Path) -> str:
     """Know a slide by its content, wherever it lies. An MRXS slide is its file and its folder."""
-    folder = path.with_suffix("") if path.suffix.lower() == ".mrxs" else None
-    files = [path, *(sorted(filter(Path.is_file, folder.glob("[!.]*"))) if folder else ())]
-    return digest(*ahead(partial(fingerprint, sampled=True), files)) if folder else fingerprint(path, sampled=True)
+    if path.suffix.lower() != ".mrxs":
+        return fingerprint(path, sampled=True)
+    return digest(*ahead(partial(fingerprint, sampled=True), [path, *mrxs_files(path)]))
