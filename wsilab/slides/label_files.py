@@ -62,4 +62,4 @@ def open_labels(path: Path, slide: Slide, legend: Legend, complete: bool = True)
     if not complete and "normal" in legend.classes:
         normal = legend.classes.index("normal")
         legend = replace(legend, meanings={key: UNKNOWN if to == normal else to for key, to in legend.meanings.items()})
-    return Mask(path, slide.size, legend, slide.mpp)
+    return Mask(path, slide.size, legend, slide.mpp, slide.areas[0] if len(slide.areas) == 1 else None)
