@@ -21,7 +21,7 @@ from ..core.tables import write_table
 from . import camelyon
 from .annotations import read_outlines
 from .legend import STUDY_CLASSES, label_key
-from .masks import MaskFile
+from .mask_file import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
 from .outputs import EXTRACTION_FILE
 from .pairing import Found, find_files, pair_files
