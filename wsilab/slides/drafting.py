@@ -22,7 +22,7 @@ from . import camelyon
 from .annotations import read_outlines
 from .legend import STUDY_CLASSES, label_key
 from .listing import RENAME, printable
-from .masks import MaskFile
+from .mask_file import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
 from .outputs import EXTRACTION_FILE
 from .pairing import Found, pair_files

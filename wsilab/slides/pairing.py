@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..core.errors import WsilabError
 from .listing import name_key, outlined_name
-from .masks import MaskFile
+from .mask_file import MaskFile
 from .sifting import sift_files
 from .slide import slide_name
 from .table import SPLIT_SPELLINGS, SPLITS
