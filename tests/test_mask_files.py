@@ -12,11 +12,16 @@ from vendor_files import write_leica
 
 from wsilab import Cohort, WsilabError
 from wsilab.slides.legend import UNKNOWN, UNLABELLED, Legend
-from wsilab.slides.masks import Mask, MaskFile
+from wsilab.slides.mask_file import MaskFile
+from wsilab.slides.masks import Mask
 
 MASK = blobs(200, 120, side=19)
 GREY = np.dstack([MASK] * 3)
 LEGEND = Legend(classes=("a", "b", "c"), meanings={"0": 0, "1": 1, "2": 2})
+
+
+def mask_at(path, *more, **options):
+    return Mask(MaskFile(path), *more, **options)
 
 
 def laid(mask, size):
@@ -52,7 +57,7 @@ LOSSY = {
 
 @pytest.mark.parametrize("kind", EXACT)
 def test_masks_that_hold_exact_values(tmp_path, kind):
-    assert np.array_equal(laid(Mask(EXACT[kind](tmp_path / "m.tif"), (200, 120), LEGEND), (200, 120)), MASK)
+    assert np.array_equal(laid(mask_at(EXACT[kind](tmp_path / "m.tif"), (200, 120), LEGEND), (200, 120)), MASK)
 
 
 @pytest.mark.parametrize("kind", LOSSY)
@@ -66,7 +71,7 @@ def test_one_value_that_is_no_class_number(tmp_path, odd):
     values = MASK.astype(np.float32)
     values[-1, -1] = odd
     with pytest.raises(WsilabError, match="whole numbers"):
-        Mask(write_tiff(tmp_path / "m.tif", values), (200, 120), LEGEND)
+        mask_at(write_tiff(tmp_path / "m.tif", values), (200, 120), LEGEND)
 
 
 @pytest.mark.parametrize("samples", [2, 3, 4])
@@ -78,7 +83,7 @@ def test_a_png_with_several_channels_of_16_bits(tmp_path, samples):
 
 @pytest.mark.parametrize("size", [(201, 120), (200, 121), (199, 120), (201, 119), (199, 119)])
 def test_a_mask_that_is_one_pixel_off(tmp_path, size):
-    classes = laid(Mask(write_png(tmp_path / "m.png", MASK), size, LEGEND), size)
+    classes = laid(mask_at(write_png(tmp_path / "m.png", MASK), size, LEGEND), size)
     assert np.array_equal(classes[:119, :199], MASK[:119, :199])
 
 
@@ -94,13 +99,13 @@ SMOOTHED = {
 def test_smoothed_edges_are_named_as_the_cause(tmp_path, how):
     SMOOTHED[how](Image.fromarray(blobs(200, 120, values=(0, 255), side=40))).save(tmp_path / "m.png")
     with pytest.raises(WsilabError, match=r"smoothed edges.*nearest neighbour"):
-        Mask(tmp_path / "m.png", (200, 120), Legend(classes=("a", "b"), meanings={"0": 0, "255": 1}))
+        mask_at(tmp_path / "m.png", (200, 120), Legend(classes=("a", "b"), meanings={"0": 0, "255": 1}))
 
 
 def test_many_small_classes_are_not_taken_for_smoothed_edges(tmp_path):
     values = blobs(200, 120, values=[0] * 90 + list(range(30)), side=5)
     with pytest.raises(WsilabError, match="Add each"):
-        Mask(write_png(tmp_path / "m.png", values), (200, 120), LEGEND)
+        mask_at(write_png(tmp_path / "m.png", values), (200, 120), LEGEND)
 
 
 @pytest.mark.parametrize("name", ["m.png", "m.tif"])
@@ -111,17 +116,17 @@ def test_a_turned_mask(tmp_path, name, orientation, turns):
     Image.fromarray(values := np.pad(MASK, [(0, 500), (0, 900)])).save(tmp_path / name, exif=exif)
     for upright, expected in [(True, np.rot90(values, turns)), (False, values)]:
         size = expected.shape[::-1]
-        mask = Mask(tmp_path / name, size, LEGEND, upright=upright)
+        mask = Mask(MaskFile(tmp_path / name, upright), size, LEGEND)
         assert np.array_equal(laid(mask, size), expected)
         assert mask.uniform((0, 0, size[0] - 1, size[1] - 1)) is None
-        assert mask.orientation == MaskFile(tmp_path / name, upright).orientation == orientation
+        assert MaskFile(tmp_path / name).orientation == MaskFile(tmp_path / name, upright).orientation == orientation
 
 
 @pytest.mark.parametrize("step", [1, 2, 4, 5])
 @pytest.mark.parametrize("size", [(700, 900), (350, 210)])  # the second has the area's shape
 def test_a_mask_of_the_scanned_area(tmp_path, size, step):
     values = MASK[::step, ::step]
-    mask = Mask(write_png(tmp_path / "m.png", values), size, LEGEND, area=(100, 50, 200, 120))
+    mask = mask_at(write_png(tmp_path / "m.png", values), size, LEGEND, area=(100, 50, 200, 120))
     expected = np.full(size[::-1], UNLABELLED)
     expected[50:170, 100:300] = values.repeat(step, 0).repeat(step, 1)
     if (size, step) == ((350, 210), 4):  # a seventh of the whole slide fits just as well, and comes first
@@ -134,14 +139,14 @@ def test_a_mask_of_the_scanned_area(tmp_path, size, step):
 
 
 def test_what_is_uniform_around_the_scanned_area(tmp_path):
-    mask = Mask(write_png(tmp_path / "m.png", MASK * 0 + 2), (700, 900), LEGEND, area=(100, 50, 200, 120))
+    mask = mask_at(write_png(tmp_path / "m.png", MASK * 0 + 2), (700, 900), LEGEND, area=(100, 50, 200, 120))
     boxes = [(0, 0, 99.5, 800), (0, 170, 600, 800), (100, 50, 299.5, 169.5), (90, 60, 110, 70), (290, 60, 300, 70)]
     assert [mask.uniform(box) for box in boxes] == [UNLABELLED, UNLABELLED, 2, None, None]
 
 
 def test_a_mask_that_fits_neither_the_slide_nor_its_area(tmp_path):
     with pytest.raises(WsilabError, match="slide's 700 x 900 or its scanned area's 200 x 200"):
-        Mask(write_png(tmp_path / "m.png", MASK), (700, 900), LEGEND, area=(100, 50, 200, 200))
+        mask_at(write_png(tmp_path / "m.png", MASK), (700, 900), LEGEND, area=(100, 50, 200, 200))
 
 
 def test_qupaths_label_image_of_a_leica_slide(tmp_path):

@@ -163,9 +163,13 @@ def read_annotations(
     QuPath's coordinates are moved by `origin`, which defaults to the corner of `slide`'s scanned area.
     Pass `origin=(0, 0)` for a QuPath project that opened the slide with `--no-crop`.
     """
-    if origin is None and slide is not None:
-        origin = (Slide(slide) if isinstance(slide, str | Path) else slide).origin
-    outlines = read_outlines(path, (0, 0) if origin is None else origin)
+    opened = Slide(slide) if isinstance(slide, str | Path) else slide
+    outlines = read_outlines(path, origin or (opened.origin if opened else (0, 0)))
+    if origin is None and outlines.format == QUPATH and isinstance(opened, Slide) and len(opened.areas) > 1:
+        raise WsilabError(
+            f"{opened.path} has several scanned areas, which QuPath opens as separate images. Give the corner of the "
+            f"one on which {path} was drawn as `origin`: {' or '.join(str(area[:2]) for area in opened.areas)}."
+        )
     groups = defaultdict(list)
     for shape in outlines.shapes:
         groups[label_key(shape.name)].append(shape.geometry)

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -23,11 +22,12 @@ from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.markup import captioned
 from ..core.typed import validated
 from .correction_files import with_corrections
-from .description import read_description
+from .description import Description, read_description
 from .labelled import LabelledSlide
-from .legend import STUDY_CLASSES, UNKNOWN, glass_class
+from .legend import STUDY_CLASSES, UNKNOWN, Legend, glass_class
 from .listing import existing_file, name_key
 from .patients import grouping_notes, names_patients, patients_named
+from .placement import Placement
 from .slide import Slide, slide_fingerprint
 from .table import Row, read_table
 
@@ -160,7 +160,9 @@ class Cohort:
             )
 
 # %% ../../nbs/slides/cohort.ipynb #c07
-def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str], **shared: Any) -> LabelledSlide:
+def _labelled(
+    table: Path, number: int, cells: dict[str, str], needed: set[str], told: Description, legend: Legend
+) -> LabelledSlide:
     """Turn one row into a slide. `needed` are the columns whose cells may not be blank."""
     place = f"{table.name}, row {number}"
     hints = {"labels": " Write `none` for a slide that has no label file because it holds no cancer."}
@@ -180,7 +182,9 @@ def _labelled(table: Path, number: int, cells: dict[str, str], needed: set[str],
         split=row.split or "",
         mpp=row.mpp,
         complete=row.complete,
-        **shared,
+        placement=Placement(orientation=told.orientation, scanned_area=row.scanned_area),
+        legend=legend,
+        default_mpp=told.mpp,
     )
 
 
@@ -224,7 +228,7 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     slides, problems = [], [] if rows else [f"{table.name} lists no slides."]
     for number, cells in rows.items():
         try:
-            slides.append(_labelled(table, number, cells, needed, legend=legend, default_mpp=told.mpp))
+            slides.append(_labelled(table, number, cells, needed, told, legend))
         except WsilabError as problem:
             problems.append(str(problem))
     given = {one.name: one.patient for one in slides}

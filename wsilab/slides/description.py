@@ -15,6 +15,7 @@ from ..core.errors import refuse, unknown_name
 from ..core.records import FORMAT, check_format
 from ..core.typed import read_yaml, validated
 from .legend import STUDY_CLASSES, UNKNOWN, UNLABELLED, Legend, label_key
+from .placement import Orientation
 from .table import Microns, PathText
 
 # %% ../../nbs/slides/description.ipynb #c04
@@ -54,6 +55,7 @@ class Description(BaseModel):
     corrections: PathText = "corrections"
     mpp: Microns | None = None
     qupath_cropped: bool = True
+    orientation: Annotated[Orientation | None, BeforeValidator(lambda text: str(text).lower())] = None
     generated: bool = False  # not real tissue; every report then says so
 
 

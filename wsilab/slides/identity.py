@@ -34,7 +34,7 @@ def pixel_fingerprint(path: Path) -> str:
     """Hash a slide's size and overview, which stay the same whatever is done to its tags."""
 
     def compute() -> dict[str, str]:
-        slide = Slide(path)
+        slide = Slide(path, upright=False)
         with warnings.catch_warnings(action="ignore"):  # damage is reported where it matters
             pixels = slide.overview(_OVERVIEW_SIDE)[0]
         return {"hash": digest(slide.size, hashlib.sha256(pixels.tobytes()).hexdigest())}

@@ -13,14 +13,40 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 from ..core.errors import WsilabError
-from .annotations import read_outlines
+from .annotations import Outlines, read_outlines
+from .geojson import Frame, saved_frame
 from .legend import UNKNOWN, UNLABELLED, Labels, Legend
-from .masks import Mask
+from .mask_file import MaskFile
+from .masks import Mask, mask_factors
+from .outline_formats import QUPATH
 from .outlines import class_areas
+from .placement import Placement
 from .slide import Slide
 from .stored import image_kind
 
 # %% ../../nbs/slides/label_files.ipynb #c05
+def _placed_outlines(
+    path: Path, slide: Slide, legend: Legend, placement: Placement
+) -> tuple[Outlines, tuple[int, int]]:
+    """Read outlines in the slide's level-0 pixels. Also return the point from which the file counts."""
+    cropped = legend.qupath_cropped
+    if saved := saved_frame(path, unstated=Frame(slide.origin if cropped and slide.from_vendor else (0, 0))):
+        if saved.turn != slide.turn:
+            raise WsilabError(
+                f"{path} was drawn when {slide.path.name} was turned another way. In cohort.yaml, write "
+                f"`orientation: {'stored' if saved.turn == 1 else 'upright'}`, or draw it again."
+            )
+        return read_outlines(path, saved.origin), saved.origin
+    origin = placement.qupath_origin(slide) if cropped else (0, 0)
+    outlines = read_outlines(path, origin)
+    if outlines.shapes:
+        placement.check_orientation(slide, path)
+    if outlines.shapes and outlines.format == QUPATH and cropped:
+        placement.check_area(slide, path)
+        return outlines, origin
+    return outlines, (0, 0)
+
+# %% ../../nbs/slides/label_files.ipynb #c07
 class OutlineLabels:
     """An outline file laid over a slide.
 
@@ -28,8 +54,8 @@ class OutlineLabels:
     `geometry` is the area of each class number on the slide, where `UNKNOWN` takes in all that lies outside an roi.
     """
 
-    def __init__(self, path: Path, slide: Slide, legend: Legend) -> None:
-        outlines = read_outlines(path, slide.origin if legend.qupath_cropped else (0, 0))
+    def __init__(self, path: Path, slide: Slide, legend: Legend, placement: Placement) -> None:
+        outlines, self.origin = _placed_outlines(path, slide, legend, placement)
         self._frame, self.skipped = shapely.box(0, 0, *slide.size), outlines.skipped
         shares = [
             (shape.name, shape.geometry.intersection(self._frame).area / shape.geometry.area)
@@ -59,12 +85,16 @@ class OutlineLabels:
         areas[UNLABELLED] = frame.area - sum(areas.values())
         return {number: area for number, area in areas.items() if area > 1e-4}
 
-# %% ../../nbs/slides/label_files.ipynb #c07
-def open_labels(path: Path, slide: Slide, legend: Legend, complete: bool = True) -> Labels:
+# %% ../../nbs/slides/label_files.ipynb #c09
+def open_labels(path: Path, slide: Slide, legend: Legend, placement: Placement, complete: bool = True) -> Labels:
     """Read `path` as the labels of `slide`."""
     if not image_kind(path):
-        return OutlineLabels(path, slide, legend)
+        return OutlineLabels(path, slide, legend, placement)
     if not complete and "normal" in legend.classes:
         normal = legend.classes.index("normal")
         legend = replace(legend, meanings={key: UNKNOWN if to == normal else to for key, to in legend.meanings.items()})
-    return Mask(path, slide.size, legend, slide.mpp, slide.areas[0] if len(slide.areas) == 1 else None)
+    file, area = MaskFile(path, placement.upright), placement.area(slide)
+    placement.check_orientation(slide, path, file.orientation)
+    if area is None and not mask_factors(file, slide.size, slide.mpp):
+        placement.check_area(slide, path)
+    return Mask(file, slide.size, legend, slide.mpp, area)

@@ -6,7 +6,7 @@
 __all__ = ['saved_as', 'find_corrections', 'LabelledSlide']
 
 # %% ../../nbs/slides/labelled.ipynb #c02
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -20,7 +20,21 @@ from ..core.files import digest, fingerprint
 from .archives import OUTLINE_SUFFIXES
 from .geojson import is_predicted
 from .label_files import OutlineLabels, open_labels
-from .legend import UNKNOWN, UNLABELLED, Box, ClassMap, Labels, Legend, Points, label_key, renumbered
+from wsilab.slides.legend import (
+    UNKNOWN,
+    UNLABELLED,
+    Box,
+    Classes,
+    ClassMap,
+    Labels,
+    Legend,
+    Points,
+    label_key,
+    renumbered,
+)
+from .masks import Mask
+from .outlines import Areas
+from .placement import Placement
 from .raster import Raster
 from .slide import Slide, slide_fingerprint, slide_name
 from .tissue_map import GLASS, TISSUE, TissueMap
@@ -33,7 +47,7 @@ _TILE = 512
 class _Layers:
     """Each of `layers` fills what those before it leave unlabelled, and `rest` (glass, tissue) what all do."""
 
-    layers: Sequence[Labels]
+    layers: Sequence[Classes]
     tissue_map: TissueMap | None
     rest: tuple[int, int]
 
@@ -100,6 +114,7 @@ class LabelledSlide:
     mpp: float | None = None  # overrides what the file states
     default_mpp: float | None = None  # for a file that states none
     complete: bool = True
+    placement: Placement = field(default_factory=Placement)
     corrections_path: Path | None = None  # where its corrections are, or would be
     _corrections_seen: Path | None = field(init=False, repr=False)
 
@@ -114,14 +129,16 @@ class LabelledSlide:
     @cached_property
     def slide(self) -> Slide:
         """The pixels."""
-        slide = Slide(self.path, self.mpp)
+        slide = Slide(self.path, self.mpp, self.placement.upright)
         slide.mpp = slide.mpp or self.default_mpp
         return slide
 
     @cached_property
     def labels(self) -> Labels | None:
         """What the label file says, before the rest is filled in."""
-        return open_labels(self.labels_path, self.slide, self.legend, self.complete) if self.labels_path else None
+        if not self.labels_path:
+            return None
+        return open_labels(self.labels_path, self.slide, self.legend, self.placement, self.complete)
 
     @cached_property
     def corrections(self) -> OutlineLabels | None:
@@ -132,7 +149,8 @@ class LabelledSlide:
             raise WsilabError(f"{path} is a model's prediction, not a correction. Move it elsewhere.")
         own = {label_key(name): number for number, name in enumerate(self.legend.classes)} | {"unknown": UNKNOWN}
         meanings = {**self.legend.meanings, **dict.fromkeys(self.legend.roi, UNLABELLED), **own}
-        shapes = OutlineLabels(path, self.slide, replace(self.legend, meanings=meanings, cut_out=(), roi=()))
+        legend = replace(self.legend, meanings=meanings, cut_out=(), roi=())
+        shapes = OutlineLabels(path, self.slide, legend, self.placement)
         return shapes if shapes.geometry else None
 
     def fingerprints(self) -> tuple[str, str]:
@@ -140,7 +158,22 @@ class LabelledSlide:
         file = self.labels_path and fingerprint(self.labels_path)
         shapes = self.corrections.geometry.items() if self.corrections else ()
         corrected = [(number, shape.wkb_hex) for number, shape in shapes]
-        return slide_fingerprint(self.path), digest(file, self.legend.hashed(), self.complete, corrected)
+        return slide_fingerprint(self.path), digest(
+            file, self.legend.hashed(), self.complete, corrected, *self._unusual()
+        )
+
+    def _unusual(self) -> Iterator[object]:
+        """Yield whatever else decides how the labels lie on the pixels. For most slides that is nothing."""
+        slide, labels = self.slide, self.labels
+        turns = slide.turn, labels.turn if isinstance(labels, Mask) else 1
+        if turns != (1, 1):
+            yield {"turns": turns}
+        if slide.treatment:
+            yield slide.treatment
+        if self.placement.other_areas(slide):
+            yield {"scanned_area": self.placement.scanned_area}
+        if isinstance(labels, OutlineLabels) and any(labels.origin) and not slide.from_vendor:
+            yield {"origin": labels.origin}
 
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""
@@ -150,7 +183,7 @@ class LabelledSlide:
     @property
     def fully_annotated(self) -> bool:
         """Whether no tissue is unknown just because nobody labelled it."""
-        if isinstance(self.labels, OutlineLabels) and self.labels.bounded:
+        if self.placement.other_areas(self.slide) or (isinstance(self.labels, OutlineLabels) and self.labels.bounded):
             return False
         return self.complete and not (UNLABELLED in self._numbers and self.rest[1] == UNKNOWN)
 
@@ -166,7 +199,9 @@ class LabelledSlide:
     @cached_property
     def layers(self) -> _Layers:
         """The corrections, the labels and the classes of the rest, as one."""
-        return _Layers([layer for layer in (self.corrections, self.labels) if layer], self.tissue_map, self.rest)
+        others = self.placement.other_areas(self.slide)
+        layers = self.corrections, self.labels, Areas({UNKNOWN: others}) if others else None
+        return _Layers([layer for layer in layers if layer], self.tissue_map, self.rest)
 
     @cached_property
     def tissue_map(self) -> TissueMap | None:

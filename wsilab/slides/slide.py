@@ -93,14 +93,10 @@ def _through_openslide(path: Path, stored: Stored) -> Scan:
         raise refusal from problem
     if scan.levels[0].raster.size != stored.levels[0].raster.size:
         raise refusal
-    return replace(scan, spacing=stored.spacing)
+    return replace(scan, spacing=stored.spacing, treatment="decoded by OpenSlide")
 
 
-def _open(path: Path) -> Scan:
-    if not path.is_file():
-        raise WsilabError(f"{path}: there is no such file.")
-    if is_vendor_format(path):
-        return open_vendor(path)
+def _open_image(path: Path) -> Scan:
     if not (stored := open_stored(path)):
         raise WsilabError(
             f"{path} is cut short, damaged or is no slide. We read TIFF, PNG, JPEG and what OpenSlide reads."
@@ -148,10 +144,14 @@ class Slide:
         _check_name(self.path)
         check_mpp(path, mpp)
         self.name = slide_name(self.path)
-        scan = _open(self.path)
+        if not self.path.is_file():
+            raise WsilabError(f"{self.path}: there is no such file.")
+        self.from_vendor = is_vendor_format(self.path)  # in a format that only OpenSlide reads
+        scan = open_vendor(self.path) if self.from_vendor else _open_image(self.path)
         stated, stored_size = _stated_mpp(self.path, scan), scan.levels[0].raster.size
         self.orientation = scan.orientation  # the tag's value
-        turn = scan.orientation if upright else 1
+        self.turn = turn = scan.orientation if upright else 1  # the Orientation that is applied
+        self.treatment = scan.treatment
         levels, bounds = (
             turned_levels(scan.levels, turn),
             turned_area(scan.bounds or (0, 0, *stored_size), stored_size, turn),

@@ -58,6 +58,7 @@ class Row(BaseModel):
     ] = None
     mpp: Microns | None = None
     complete: bool = True
+    scanned_area: Annotated[int, Field(ge=0)] | None = None
 
 
 def _readings(path: Path) -> Iterator[pd.DataFrame]:

@@ -21,7 +21,7 @@ from PIL import Image
 from ..core.errors import WsilabError
 from ..core.files import fingerprint
 from .image import check_size
-from .pyramid import Area, Factors, Level, Size, level_factors, pads_to
+from .pyramid import Area, Factors, Level, Size, level_factors, pads_to, rounds_to
 from .raster import PartlyDamagedError, Pixels, Raster
 from .slide_files import DICOM_HEADER, dicom_spacings, other_files
 from .source import Source
@@ -41,6 +41,7 @@ class Scan:
     bounds: Area | None = None  # around all that was scanned
     scenes: tuple[Area, ...] = ()  # the scanned areas, where each is an image of its own
     orientation: int = 1
+    treatment: str = ""  # what reading does beyond what is usual for the format
 
 
 def is_vendor_format(path: Path) -> bool:
@@ -206,7 +207,12 @@ def open_vendor(path: Path) -> Scan:
     across = float(stated.get("openslide.mpp-x", 0))
     regions = sum(bool(re.fullmatch(r"openslide\.region\[\d+\]\.x", key)) for key in stated)
     scenes = regions if regions > 1 and stated.get("openslide.vendor") in ("leica", "zeiss") else 0
+    padded = any(
+        float(level.factors[0]).is_integer() and not rounds_to(full, level.raster.size, int(level.factors[0]))
+        for level in levels
+    )
     return Scan(
+        treatment="padded levels" if padded else "",
         levels=tuple(levels),
         spacing=(across, float(stated.get("openslide.mpp-y", across))) if across else None,
         bounds=_area(stated, "bounds-", full),

@@ -160,6 +160,6 @@ def check_free(out: Path, marker: str, begun: bool = False) -> None:
 def refuse_changes(out: Path, kind: str, changes: Sequence[str]) -> None:
     """Refuse to add to `out` if what is asked for differs from what is there."""
     if changes:
-        raise WsilabError(
-            "\n- ".join([f"{out} holds a different {kind}. Choose another folder, or match it:", *changes])
-        )
+        opening = f"{out} holds a different {kind}. Choose another folder, or match it:"
+        upgraded = "If you changed nothing but wsilab's version, its changelog says what it now reads differently."
+        raise WsilabError("\n- ".join([opening, *changes]) + f"\n{upgraded}")

@@ -20,6 +20,7 @@ from ..patches.counting import Grid
 from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
 from ..slides.legend import STUDY_CLASSES, Legend
+from ..slides.placement import Placement
 from ..slides.slide import Slide
 from ..studies.plan import usual_downsample
 from .canvas import Canvas
@@ -205,7 +206,10 @@ def view(
     if not isinstance(what, Cohort | Slide):
         what = Cohort.load(what) if Path(what).is_dir() or Path(what).suffix in (".yaml", ".yml") else Slide(what)
     if isinstance(what, Slide):
-        alone = LabelledSlide(path=what.path, labels_path=None, legend=Legend(classes=()), patient="", mpp=what.mpp)
+        placement = Placement(orientation="upright" if what.upright else "stored")
+        alone = LabelledSlide(
+            path=what.path, labels_path=None, legend=Legend(classes=()), patient="", mpp=what.mpp, placement=placement
+        )
         return Viewer({what.name: alone}, {"tissue": lambda one: tissue_layer(one.slide)}, shown=[])
     grid, scale = Grid(size=size, stride=stride or size // 2), what.scale(downsample) if downsample else None
     return Viewer(what.slides, cohort_layers(what, grid, scale), shown=["labels"])
