@@ -72,6 +72,7 @@ COMMANDS = {
 def test_each_read_fails_in_turn_and_a_rerun_gives_the_undisturbed_result(tmp_path, monkeypatch, command):
     monkeypatch.setattr(runner, "run_notebook", run_here)
     monkeypatch.setattr(cli, "_report", id)  # a report is made afresh each time, and in a kernel of its own
+    monkeypatch.setattr("wsilab.views.plots.live_history", lambda: None)
     monkeypatch.setattr(plt, "show", lambda: plt.close("all"))
     plt.switch_backend("agg")
 

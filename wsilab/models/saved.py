@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
 
@@ -140,8 +141,8 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
         raise WsilabError("This machine has no bfloat16, and would be very slow in it. Use float32.")
     if not Path(path).is_file():
         raise WsilabError(f"{path}: there is no such file. A study's models are in its runs/*/model.keras.")
-    content = io.BytesIO(Path(path).read_bytes())
-    with decoding(path, remedy="Is it a .keras model that wsilab saved?"), ZipFile(content) as archive:
+    content = Path(path).read_bytes()
+    with decoding(path, remedy="Is it a .keras model that wsilab saved?"), ZipFile(io.BytesIO(content)) as archive:
         if garbled := archive.testzip():
             raise BadZipFile(f"its {garbled} fails its checksum")
         card = Card.parse(archive.read(CARD_ENTRY), path)
@@ -149,7 +150,7 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
     if mpp and card.scale.mpp:
         raise WsilabError(f"{path} records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
     card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
-    try:
-        return Model(keras.saving.load_model(Path(path).absolute(), compile=False, safe_mode=True), card, precision)
-    except (KeyError, ValueError, TypeError) as cause:
-        raise WsilabError(f"{path} is no .keras model that this version of Keras loads ({cause}).") from cause
+    with TemporaryDirectory() as private:  # Keras wants a file, and it must get the very bytes that we vetted
+        (vetted := Path(private, "model.keras")).write_bytes(content)
+        with decoding(path, "its network", "Was it saved by a newer version of Keras?"):
+            return Model(keras.saving.load_model(vetted, compile=False, safe_mode=True), card, precision)
