@@ -298,9 +298,9 @@ def test_damage_stays_the_size_of_its_tile(tmp_path, name, downsample):
     (damage_frame if name == "1.dcm" else damage_tile)(path, 12)  # from 256 to 384, both ways
     slide = Slide(path)
     pixels, damaged = slide.salvage(0, 0, *slide.size_at(downsample), downsample)
-    places = np.argwhere(damaged)
+    places, filter_reach = np.argwhere(damaged), 3 / min(1, downsample) + 0.5
     assert [*places.min(axis=0), *places.max(axis=0) + 1] == pytest.approx(
-        np.divide([256, 256, 384, 384], downsample), abs=0 if downsample in (1, 2, 8, 32) else 1.5
+        np.divide([256, 256, 384, 384], downsample), abs=0 if downsample in (1, 2, 8, 32) else filter_reach
     )
     assert np.array_equal(pixels[~damaged], expected[~damaged])
     assert pixels[damaged].min() == 255

@@ -79,7 +79,8 @@ def test_the_far_corner_is_found_at_every_scale(tmp_path, reader, downsample):
     image = marked(2051, 1283, side=170)
     levels = [image[::step, ::step][: 1283 // step, : 2051 // step] for step in (1, 4, 16, 32)]
     slide = Slide(write_tiff(tmp_path / "a.tif", *levels))
-    assert slide.read(1960, 1190, 1, 1, downsample).tolist() == [[RED]]
+    ripple = 2 if downsample == 40 else 0  # there the marker is narrower than Lanczos's filter
+    assert slide.read(1960, 1190, 1, 1, downsample)[0, 0].tolist() == pytest.approx(RED, abs=ripple)
     assert slide.read(1780, 1190, 1, 1, downsample).tolist() == [[[200] * 3]]
 
 
@@ -286,3 +287,10 @@ def test_wide_strips_are_tiled_once(tmp_path, monkeypatch):
     slide = Slide(write_tiff(tmp_path / "wide.tif", image, tile=None, rowsperstrip=16))
     assert np.array_equal(slide.read(8000, 0, 300, 40), image[:, 8000:])
     assert len(list(tmp_path.glob("cache/tiles/*.tif"))) == 1
+
+
+@pytest.mark.parametrize("downsample", [0.95, 1.075, 1.86])
+def test_a_scale_between_levels_is_as_sharp_as_the_slide(tmp_path, downsample):
+    stripes = 128 + 60 * np.sin(np.arange(1024) * 2 * np.pi / (4 * downsample))  # four output pixels apart
+    slide = Slide(write_tiff(tmp_path / "a.tif", np.broadcast_to(stripes[:, None], (64, 1024, 3)).round().astype("u1")))
+    assert slide.read(64, 16, 400, 1, downsample).std() == pytest.approx(stripes.std(), rel=0.04)

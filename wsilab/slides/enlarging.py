@@ -12,7 +12,7 @@ from ..core.errors import WsilabError, listed
 
 # %% ../../nbs/slides/enlarging.ipynb #c03
 SlideScales = Mapping[str, float | None]  # each slide's own µm/px, by name
-_TOLERANCE = 1.15
+_TOLERANCE = 1.12
 
 
 def coarsest_mpp(slides: SlideScales, training: Iterable[str], mpp: float | None) -> float | None:

@@ -52,6 +52,9 @@ def level_factors(full: Size, level: Size, tile: Size | None = None, finer: floa
     return (across, down) if abs(across - down) <= across / level[0] + down / level[1] else None
 
 # %% ../../nbs/slides/pyramid.ipynb #c07
+_KERNEL, _KERNEL_RADIUS = Image.Resampling.LANCZOS, 3
+
+
 @dataclass(frozen=True)
 class Level:
     """One stored level, and the level-0 pixels that each of its pixels spans."""
@@ -80,18 +83,18 @@ def at_scale(levels: tuple[Level, ...], downsample: float) -> Raster:
         """Return the tile's length; the source pixels to read; and the tile's edges among those."""
         length, ratio = min(side, size[axis] - number * side), ratios[axis]
         high = min((number * side + length) * ratio, source.size[axis])
-        low, halo = min(number * side * ratio, high - min(ratio, high)), 0 if whole else math.ceil(ratio) + 1
+        low = min(number * side * ratio, high - min(ratio, high))
+        halo = 0 if whole else math.ceil(_KERNEL_RADIUS * max(ratio, 1)) + 1
         first, last = max(0, int(low) - halo), min(source.size[axis], math.ceil(high) + halo)
         return length, first, last - first, low - first, high - first
 
     def make(along: int, down: int) -> Pixels:
         (width, column, columns, left, right), (height, row, rows, top, bottom) = span(along, 0), span(down, 1)
-        kernel = Image.Resampling.HAMMING if ratios[0] > 1 else Image.Resampling.BILINEAR
 
         def resize(pixels: Pixels) -> Pixels:
             if whole:
                 return np.asarray(Image.fromarray(pixels).reduce(int(ratios[0])))
-            return np.asarray(Image.fromarray(pixels).resize((width, height), kernel, (left, top, right, bottom)))
+            return np.asarray(Image.fromarray(pixels).resize((width, height), _KERNEL, (left, top, right, bottom)))
 
         return source.derived((column, row, columns, rows), resize)
 
