@@ -21,6 +21,7 @@ def check_slides(cohort: Cohort) -> list[str]:
             labelled.slide.salvage(0, 0, 1, 1)  # a PNG or JPEG shows its damage only when decoded
             scales[labelled.name] = labelled.slide.mpp
             labelled.holds(cohort.classes[0])  # reads the labels in full
+            _ = labelled.layers  # detects the tissue, if the labels depend on that
         except WsilabError as problem:
             problems.append(str(problem))
     if len(problems) > 3 and not any(labelled.legend.meanings for labelled in cohort):  # a draft, as `init` left it

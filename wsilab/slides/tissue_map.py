@@ -6,62 +6,56 @@
 __all__ = ['GLASS', 'TISSUE', 'TISSUE_RULE', 'TissueMap']
 
 # %% ../../nbs/slides/tissue_map.ipynb #c02
-import io
 import math
-from itertools import product
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import tifffile
 
-from ..core.files import cache_path, digest, writing
-from ..core.threads import ahead
-from .legend import UNKNOWN, Box, ClassMap, Points
+from ..core.cache import cached
+from ..core.errors import WsilabError
+from ..core.files import digest, writing
+from . import tissue
+from .detection import TILE, detect_tissue
+from .glass import DetectionError
+from .legend import Box, ClassMap, Points
+from .raster import Raster
 from .slide import Slide, slide_fingerprint
 from .stored import open_tiff
-from .tissue import TISSUE_HALO, TISSUE_MPP, find_tissue, glass_colour
 
 # %% ../../nbs/slides/tissue_map.ipynb #c03
-GLASS, TISSUE = 0, 1
-TISSUE_RULE = 1  # raise it when a change to our code changes what is tissue
-_TILE = 512
+GLASS, TISSUE = tissue.GLASS, tissue.TISSUE
+TISSUE_RULE = 2  # raise it when a change to our code changes what is tissue
 _LONGEST = 8192  # for a slide that states no µm/px
 
 
 class TissueMap:
-    """`GLASS` or `TISSUE` at each place of a slide, and `UNKNOWN` where it is damaged."""
+    """`GLASS` or `TISSUE` at each place of a slide, and `UNKNOWN` where damage or ink hides which."""
 
     def __init__(self, slide: Slide) -> None:
-        wanted = TISSUE_MPP / slide.mpp if slide.mpp else max(slide.size) / _LONGEST
+        """Detect the tissue, unless that is cached. A slide on which it cannot be trusted raises `WsilabError`."""
+        wanted = tissue.TISSUE_MPP / slide.mpp if slide.mpp else max(slide.size) / _LONGEST
         self.downsample = 2 ** max(0, round(math.log2(wanted)))
-        key, stat = digest(TISSUE_RULE, slide_fingerprint(slide.path), slide.mpp), slide.path.stat()
-        # A good copy of a damaged slide may have the same sampled fingerprint, so damage is kept only for this file.
-        whole, damaged = (cache_path("tissue", f"{key}{part}.tif") for part in ("", f"-{stat.st_ctime_ns}"))
-        if not whole.exists() and not damaged.exists():
-            self._write(slide, whole, damaged)
-        self.path = whole if whole.exists() else damaged
-        self._raster = open_tiff(self.path, blank=GLASS).levels[0].raster
+        # A mended or edited copy of a large slide may have the same sampled fingerprint, but has other times.
+        stat = slide.path.stat()
+        key = digest(TISSUE_RULE, slide_fingerprint(slide.path), stat.st_mtime_ns, stat.st_ctime_ns, slide.mpp)
+        self.path, self._raster = cached("tissue", f"{key}.tif", partial(self._write, slide), self._read)
 
-    def _write(self, slide: Slide, whole: Path, if_damaged: Path) -> None:
-        (width, height), step = slide.size_at(self.downsample), self.downsample
-        glass, mpp = glass_colour(slide.overview()[0]), slide.mpp * step if slide.mpp else TISSUE_MPP
-        damage = list[np.bool_]()
+    def _write(self, slide: Slide, path: Path) -> None:
+        try:
+            tiles = detect_tissue(slide, self.downsample)
+        except DetectionError as cause:
+            raise WsilabError(
+                f"{slide.path}: tissue detection cannot be trusted, because {cause}. In a cohort, give it a mask that "
+                "covers the glass too, or set `unlabelled: unknown`, or leave it out. To predict, use --keep-glass."
+            ) from cause
+        shape = slide.size_at(self.downsample)[::-1]
+        with writing(path) as unfinished:
+            tifffile.imwrite(unfinished, iter(tiles), shape=shape, dtype="u1", tile=(TILE, TILE), compression="zstd")
 
-        def tile(corner: tuple[int, int]) -> ClassMap:
-            top, left = (max(0, place - TISSUE_HALO) for place in corner)
-            bottom, right = min(height, corner[0] + _TILE + TISSUE_HALO), min(width, corner[1] + _TILE + TISSUE_HALO)
-            pixels, damaged = slide.salvage(left * step, top * step, right - left, bottom - top, step)
-            damage.append(damaged.any())
-            found = np.where(damaged, np.uint8(UNKNOWN), find_tissue(pixels, glass, mpp))
-            return found[corner[0] - top :, corner[1] - left :][:_TILE, :_TILE]
-
-        tiles = ahead(tile, product(range(0, height, _TILE), range(0, width, _TILE)))
-        packed = io.BytesIO()
-        tifffile.imwrite(
-            packed, tiles, shape=(height, width), dtype="u1", tile=(_TILE, _TILE), compression="zstd", maxworkers=1
-        )
-        with writing(if_damaged if any(damage) else whole) as partial:
-            partial.write_bytes(packed.getvalue())
+    @staticmethod
+    def _read(path: Path) -> tuple[Path, Raster]:
+        return path, open_tiff(path.resolve(strict=True), blank=GLASS).levels[0].raster
 
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return what lies where ascending level-0 `xs` and `ys` cross."""
