@@ -7,7 +7,7 @@ from making import YAML, blobs, damage_tile, noise, write_cohort, write_png, wri
 from outline_files import annotation, asap, square
 from PIL import Image
 
-from wsilab import Cohort, WsilabError, index_patches
+from wsilab import Cohort, Slide, WsilabError, index_patches
 from wsilab.slides.checks import checked_cohort
 from wsilab.slides.legend import CANCER
 from wsilab.views.sheet import overlaid
@@ -340,3 +340,9 @@ def test_a_cancer_free_test_slide_that_is_all_unknown_is_refused(tmp_path):
     cohort = write_cohort(tmp_path, {f"s{n}": blobs(96, 96, n) for n in range(4)}, ["train"] * 3 + ["test"])
     (tmp_path / "slides.csv").write_text((tmp_path / "slides.csv").read_text().replace("s3_mask.png", "none"))
     assert "nothing there could be scored" in wsilab("study", cohort, "--out", tmp_path / "out", "--dry-run").err
+
+def test_a_copy_with_other_tags_is_still_a_copy(tmp_path):
+    cohort = write_cohort(tmp_path, {"a": blobs(96, 96), "b": blobs(96, 96)}, ["train", "test"])
+    assert wsilab("check", cohort).status == 0
+    write_tiff(tmp_path / "b.tif", Slide(tmp_path / "a.tif").read(0, 0, 96, 96), description="de-identified")
+    assert "a.tif, b.tif have the same pixels" in wsilab("check", cohort).err

@@ -6,29 +6,46 @@
 __all__ = ['check_slides', 'checked_cohort']
 
 # %% ../../nbs/slides/checks.ipynb #c02
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..core.errors import WsilabError, listed, refuse
 from ..core.progress import progress
 from .cohort import Cohort, read_cohort
+from .identity import pixel_fingerprint
+from .slide import Slide, slide_fingerprint
 
 # %% ../../nbs/slides/checks.ipynb #c03
+def _copies(slides: Iterable[Slide]) -> Iterator[str]:
+    """Name slides whose files differ and whose pixels do not. Loading a cohort has already found identical files."""
+    by_size, by_pixels = defaultdict[object, list[Path]](list), defaultdict[str, list[Path]](list)
+    for slide in slides:
+        by_size[min(slide.size), max(slide.size)].append(slide.path)
+    alike = [path for paths in by_size.values() if len(paths) > 1 for path in paths]
+    for path in progress(alike, "Looking for copies", len(alike)):
+        by_pixels[pixel_fingerprint(path)].append(path)
+    for pixels, paths in by_pixels.items():
+        if pixels and len(set(map(slide_fingerprint, paths))) > 1:
+            yield f"{listed(path.name for path in paths)} have the same pixels, so are copies of one slide. Keep one."
+
+
 def check_slides(cohort: Cohort) -> list[str]:
     """Return every problem of the cohort's files."""
-    problems, scales = [], {}
+    problems, opened = [], []
     for labelled in progress(cohort, "Checking slides", len(cohort)):
         try:
             labelled.slide.salvage(0, 0, 1, 1)  # a PNG or JPEG shows its damage only when decoded
-            scales[labelled.name] = labelled.slide.mpp
+            opened.append(labelled.slide)
             labelled.holds(cohort.classes[0])  # reads the labels in full
             _ = labelled.layers  # detects the tissue, if the labels depend on that
         except WsilabError as problem:
             problems.append(str(problem))
     if len(problems) > 3 and not any(labelled.legend.meanings for labelled in cohort):  # a draft, as `init` left it
         return [f"`classes` names no label yet. The first of {len(problems)} problems: {problems[0]}"]
-    if any(scales.values()) and (lacking := [name for name, mpp in scales.items() if not mpp]):
+    if any(slide.mpp for slide in opened) and (lacking := [slide.name for slide in opened if not slide.mpp]):
         problems.append(f"No µm/px is known for {listed(lacking)}, as it is for the other slides. Give their `mpp`.")
-    return problems
+    return [*problems, *_copies(opened)]
 
 
 def checked_cohort(path: Path) -> Cohort:

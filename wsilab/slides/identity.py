@@ -31,13 +31,14 @@ _OVERVIEW_SIDE = 2048
 
 
 def pixel_fingerprint(path: Path) -> str:
-    """Hash a slide's size and overview, which stay the same whatever is done to its tags."""
+    """Hash a slide's size and overview, which stay the same whatever is done to its tags. A blank one has no hash."""
 
     def compute() -> dict[str, str]:
         slide = Slide(path, upright=False)
         with warnings.catch_warnings(action="ignore"):  # damage is reported where it matters
             pixels = slide.overview(_OVERVIEW_SIDE)[0]
-        return {"hash": digest(slide.size, hashlib.sha256(pixels.tobytes()).hexdigest())}
+        blank = (pixels == pixels[0, 0]).all()
+        return {"hash": "" if blank else digest(slide.size, hashlib.sha256(pixels.tobytes()).hexdigest())}
 
     return str(cached_arrays("pixels", slide_fingerprint(path), compute)["hash"])
 

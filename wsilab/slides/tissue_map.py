@@ -38,7 +38,9 @@ class TissueMap:
         self.downsample = 2 ** max(0, round(math.log2(wanted)))
         # A mended or edited copy of a large slide may have the same sampled fingerprint, but has other times.
         stat = slide.path.stat()
-        key = digest(TISSUE_RULE, slide_fingerprint(slide.path), stat.st_mtime_ns, stat.st_ctime_ns, slide.mpp)
+        key = digest(
+            TISSUE_RULE, slide_fingerprint(slide.path), stat.st_mtime_ns, stat.st_ctime_ns, slide.mpp, slide.turn
+        )
         self.path, self._raster = cached("tissue", f"{key}.tif", partial(self._write, slide), self._read)
 
     def _write(self, slide: Slide, path: Path) -> None:
@@ -55,7 +57,7 @@ class TissueMap:
 
     @staticmethod
     def _read(path: Path) -> tuple[Path, Raster]:
-        return path, open_tiff(path.resolve(strict=True), blank=GLASS).levels[0].raster
+        return path, open_tiff(path, blank=GLASS).levels[0].raster
 
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return what lies where ascending level-0 `xs` and `ys` cross."""

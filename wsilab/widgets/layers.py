@@ -99,7 +99,10 @@ def labels_layer(labelled: LabelledSlide) -> Layer:
 def tissue_layer(slide: Slide) -> Layer:
     """Show what tissue detection finds."""
     tissue = TissueMap(slide)
-    return Layer(lambda xs, ys, _: tissue.at(xs, ys), {TISSUE: ("tissue", SERIES[2])})
+    return Layer(
+        lambda xs, ys, _: tissue.at(xs, ys),
+        {TISSUE: ("tissue", SERIES[2]), UNKNOWN: ("ink or damage", NAMED["unknown"])},
+    )
 
 
 def grid_layer(labelled: LabelledSlide, grid: Grid, downsample: float) -> Layer:
