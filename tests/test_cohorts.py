@@ -341,6 +341,7 @@ def test_a_cancer_free_test_slide_that_is_all_unknown_is_refused(tmp_path):
     (tmp_path / "slides.csv").write_text((tmp_path / "slides.csv").read_text().replace("s3_mask.png", "none"))
     assert "nothing there could be scored" in wsilab("study", cohort, "--out", tmp_path / "out", "--dry-run").err
 
+
 def test_a_copy_with_other_tags_is_still_a_copy(tmp_path):
     cohort = write_cohort(tmp_path, {"a": blobs(96, 96), "b": blobs(96, 96)}, ["train", "test"])
     assert wsilab("check", cohort).status == 0
