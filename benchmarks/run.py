@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from wsilab.core.machine import has_bfloat16, prefer_onednn, processor, threads
+from wsilab.core.machine import has_bfloat16, own_process, processor, threads
 
 HOMES = {
     **dict.fromkeys(["overlapping", "misaligned", "shuffled", "index", "extract"], "reading"),
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     from making_slides import make_slides, real_data
     from racing import FOLDER
 
-    prefer_onednn()  # as the commands do
+    own_process()  # as the commands do
     texture = "real" if real_data("breast") else "generated"
     print(f"{processor()}, {threads()} threads, {'with' if has_bfloat16() else 'no'} bfloat16; {texture} texture")
     make_slides(FOLDER)

@@ -43,7 +43,7 @@ def _parts() -> Iterator[str]:
     yield "## Python\n\nA problem with your files or settings raises `wsilab.WsilabError`."
     things = {name: getattr(wsilab, name) for name in wsilab.__all__}
     yield "\n".join(_entry(f"wsilab.{name}", one) for name, one in things.items() if inspect.isfunction(one))
-    for kind in (wsilab.Slide, wsilab.Cohort, inspect.signature(wsilab.load_model).return_annotation):
+    for kind in (wsilab.Slide, wsilab.Cohort, wsilab.Model):
         members = {name: one for name, one in inspect.getmembers(kind) if name in PUBLIC[kind.__name__]}
         yield f"### {kind.__name__}\n\n{inspect.getdoc(kind)}"
         yield "\n".join(_entry(name.replace("__init__", kind.__name__), one) for name, one in members.items())
@@ -52,7 +52,7 @@ def _parts() -> Iterator[str]:
 PUBLIC = {
     "Slide": {"__init__", "read", "patches", "overview", "size_at"},
     "Cohort": {"load", "only", "mpp"},
-    "Model": {"predict", "save", "fingerprint"},
+    "Model": {"predict", "map", "save", "fingerprint"},
 }
 PAGE = Path(__file__).with_name("reference.md")
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import nbformat
@@ -13,7 +14,7 @@ from outages import Outages
 from test_models import by_colour
 from test_stored import CORRECTION
 
-from wsilab import cli
+from wsilab import api
 from wsilab.slides.cohort import Scale
 from wsilab.studies import runner
 
@@ -71,7 +72,8 @@ COMMANDS = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_read_fails_in_turn_and_a_rerun_gives_the_undisturbed_result(tmp_path, monkeypatch, command):
     monkeypatch.setattr(runner, "run_notebook", run_here)
-    monkeypatch.setattr(cli, "_report", id)  # a report is made afresh each time, and in a kernel of its own
+    # A report is made afresh each time, and in a kernel of its own.
+    monkeypatch.setattr(api, "report", lambda _: SimpleNamespace(finding=""))
     monkeypatch.setattr("wsilab.views.plots.live_history", lambda: None)
     monkeypatch.setattr(plt, "show", lambda: plt.close("all"))
     plt.switch_backend("agg")

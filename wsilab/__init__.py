@@ -5,17 +5,24 @@ from typing import Any
 
 _HOMES = {
     "Cohort": "slides.cohort",
+    "Model": "models.saved",
     "Slide": "slides.slide",
     "WsilabError": "core.errors",
+    "classify": "api",
     "compare": "widgets.explorer",
+    "dataset": "api",
     "design": "widgets.designer",
+    "evaluate": "api",
     "explore": "widgets.explorer",
     "index_patches": "patches.index",
     "load_model": "models.saved",
     "load_study": "studies.results",
+    "predict": "api",
     "read_annotations": "slides.annotations",
+    "report": "api",
     "run_study": "studies.runner",
     "split_patients": "patches.splitting",
+    "study": "api",
     "view": "widgets.viewer",
 }
 __all__ = sorted(_HOMES)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['app', 'demo', 'init', 'check', 'index', 'study', 'extract', 'classify', 'report', 'predict', 'evaluate', 'costs',
-           'lab', 'main']
+           'lab', 'main', 'predict_for_worker']
 
 # %% ../nbs/cli.ipynb #c02
 import io
@@ -12,18 +12,19 @@ import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from . import api
 from .core.errors import WsilabError, listed
+from .core.machine import own_process
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from wsilab.models.saved import Model
 
 # %% ../nbs/cli.ipynb #c03
 _PATH = click.Path(path_type=Path)
@@ -140,13 +141,20 @@ def index(cohort: Path, out: Path, size: int, stride: int | None, downsample: fl
     print(out)
 
 # %% ../nbs/cli.ipynb #c05
+def _show(finding: str, folder: Path) -> None:
+    print(f"\n{finding}\n\n{(folder / 'report.html').absolute()}")
+
+
 def _given(file: Path | None, pairs: Sequence[tuple[str, str]], **options: Any) -> dict[str, Any]:
     from wsilab.core.typed import read_yaml
 
     typed = {name.lower().replace("-", "_"): None if value in ("None", "null") else value for name, value in pairs}
     if len(typed) < len(pairs):
         raise WsilabError("A setting is given twice with -p. For several distributions, repeat --distribution.")
-    return {**(read_yaml(file) if file else {}), **typed, **{name: value for name, value in options.items() if value}}
+    given = {**(read_yaml(file) if file else {}), **typed, **{name: value for name, value in options.items() if value}}
+    if reserved := {"jobs", "scheduler", "dry_run", "cohort", "source", "out"} & given.keys():
+        raise WsilabError(f"{listed(sorted(reserved))} is no setting. Give it as the command's own option or argument.")
+    return given
 
 
 @app.command()
@@ -177,26 +185,12 @@ def study(
     dry_run: bool,
 ) -> None:
     """Train on each distribution with each seed, and report which detects cancer best."""
-    from wsilab.studies.runner import run_study
-
     given = _given(file, pairs or (), preset=preset, seeds=seeds, sweep=sweep)
     if distribution:
         given.pop("distributions", None)
         given["distribution"] = list(distribution)
-    if reserved := {"jobs", "scheduler", "dry_run", "cohort", "out"} & given.keys():
-        raise WsilabError(f"{listed(sorted(reserved))} is no setting. Give it as the command's own option or argument.")
-    failures = run_study(cohort, out, jobs=jobs, scheduler=scheduler, dry_run=dry_run, **given)
-    try:
-        if not dry_run:
-            _report(out)
-    finally:  # a full disk fails the report too, and the runs' causes matter more
-        _fail(failures, "run")
-
-
-def _fail(failures: Mapping[str, str], noun: str) -> None:
-    if failures:
-        opening = f"{len(failures)} {noun}{'s' * (len(failures) > 1)} failed. What was finished is kept."
-        raise WsilabError("\n- ".join([opening, *(f"{name}: {cause}" for name, cause in failures.items())]))
+    if results := api.study(cohort, out, jobs=jobs, scheduler=scheduler, dry_run=dry_run, **given):
+        _show(results.finding, out)
 
 
 @app.command()
@@ -230,38 +224,16 @@ def extract(cohort: Path, out: Path, size: int, stride: int | None, downsample: 
 @_pairs
 def classify(source: Path, out: Path, preset: str | None, file: Path | None, pairs: Sequence[tuple[str, str]]) -> None:
     """Train a ResNet18 to give each patch a class, and report how well it does."""
-    from wsilab.studies.classifier import plan_classifier
-    from wsilab.studies.runner import run_classifier
-    from wsilab.studies.settings import ClassifierSettings, resolve_settings
-
-    plan = plan_classifier(source, resolve_settings(_given(file, pairs, preset=preset), ClassifierSettings), out)
-    print(plan, end="\n\n")
-    run_classifier(plan, source, out)
-    _report(out)
-
-
-def _report(folder: Path) -> None:
-    from wsilab.views.reports import write_report
-
-    print(f"\n{write_report(folder)}\n\n{(folder / 'report.html').absolute()}")
+    _show(api.classify(source, out, **_given(file, pairs, preset=preset)).finding, out)
 
 
 @app.command()
 @click.argument("folder", type=_PATH, metavar="DIR")
 def report(folder: Path) -> None:
     """Write the report of the study, classifier or evaluation in DIR, from what is there now."""
-    _report(folder)
+    _show(api.report(folder).finding, folder)
 
 # %% ../nbs/cli.ipynb #c07
-def _load(path: Path, precision: str, mpp: float | None) -> "Model":
-    from wsilab.core.machine import prefer_onednn
-
-    prefer_onednn()
-    from wsilab.models.saved import load_model
-
-    return load_model(path, precision, mpp)
-
-
 @app.command()
 @_model
 @click.argument("slides", type=_PATH, nargs=-1, required=True, metavar="SLIDE...")
@@ -272,13 +244,10 @@ def _load(path: Path, precision: str, mpp: float | None) -> "Model":
     default=None,
     help="Leave glass unclassified. By default, only a classifier with no class for glass does.",
 )
-@click.option(
-    "--smooth", "kind", type=click.Choice(["average", "gaussian"]), help="Also write a classifier's map smoothed."
-)
+@click.option("--smooth", type=click.Choice(["average", "gaussian"]), help="Also write a classifier's map smoothed.")
 @click.option("--radius", type=click.IntRange(1, 100), default=1, metavar="N", help="Of the smoothing, in cells.")
 @click.option(
     "--smooth-threshold",
-    "threshold",
     type=click.FloatRange(0, 1),
     default=0.5,
     metavar="X",
@@ -296,67 +265,11 @@ def _load(path: Path, precision: str, mpp: float | None) -> "Model":
 @_enlarge
 @_precision
 @_scheduler
-def predict(
-    model: Path,
-    slides: Sequence[Path],
-    out: Path,
-    mpp: float | None,
-    skip_glass: bool | None,
-    no_crop: bool,
-    model_mpp: float | None,
-    enlarge: bool,
-    precision: str,
-    scheduler: str | None,
-    **tidying: Any,
-) -> None:
-    """Map the classes of new slides."""
-    from wsilab.scoring.smoothing import Smoothing
-    from wsilab.studies import predictions
-
-    options = predictions.Options(
-        skip_glass=skip_glass, smoothing=Smoothing(**tidying), cropped=not no_crop, enlarge=enlarge
-    )
-    if not tidying["kind"] and options.smoothing != Smoothing(min_cells=tidying["min_cells"]):
-        raise WsilabError("--radius and --smooth-threshold need --smooth average or --smooth gaussian.")
-
-    failures = dict[str, str]()
-    if opened := predictions.open_slides(slides, mpp, failures):
-        loaded = _load(model, "float32" if scheduler else precision, model_mpp)
-        predictions.check_request(loaded, opened, options, out)
-        opened = predictions.at_models_scale(loaded, opened, options, failures)
-    if opened:
-        from wsilab.views.classes import save_overview
-
-        print(loaded, *(f"{name}: left out. {cause}" for name, cause in failures.items()), sep="\n", flush=True)
-        try:
-            if scheduler:
-                again = _options_again(click.get_current_context(), but={"scheduler", "out"})
-                command = [sys.executable, "-c", "from wsilab.cli import main; main()", "predict", *again]
-                failures |= predictions.predict_on_cluster(scheduler, command, model, opened, out)
-            else:
-                for slide in opened:
-                    with predictions.noting_failure(failures, slide.name):
-                        summary = predictions.predict_once(loaded, slide, out, options, save_overview)
-                        print(f"{slide.name}: {summary}", flush=True)
-        finally:
-            predictions.write_predictions(out)
-        print(out.absolute())
-    if len(slides) == 1 and failures:
-        raise WsilabError(*failures.values())
-    _fail(failures, "slide")
-
-
-def _options_again(context: click.Context, but: set[str]) -> list[str]:
-    """Spell out the options that a command was given."""
-    words = []
-    for option in context.command.params:
-        if isinstance(option, click.Option) and option.name and option.name not in but:
-            value = context.params[option.name]
-            if option.is_flag:
-                words += option.opts[:1] if value else option.secondary_opts if value is False else []
-            elif value is not None:
-                words.append(f"{option.opts[0]}={value}")
-    return words
+def predict(model: Path, slides: Sequence[Path], out: Path, **options: Any) -> None:
+    """Map the classes of new slides. A SLIDE may also be a folder of them, or a cohort."""
+    own_process()
+    api.predict(model, slides, out, **options)
+    print(out.absolute())
 
 
 @app.command()
@@ -366,17 +279,10 @@ def _options_again(context: click.Context, but: set[str]) -> list[str]:
 @_model_mpp
 @_enlarge
 @_precision
-def evaluate(model: Path, source: Path, out: Path, model_mpp: float | None, enlarge: bool, precision: str) -> None:
+def evaluate(model: Path, source: Path, out: Path, **options: Any) -> None:
     """Score a model on the test split, or on everything if there is none."""
-    from wsilab.slides.cohort import Cohort
-    from wsilab.studies import classified, evaluation
-
-    loaded = _load(model, precision, model_mpp)
-    if loaded.card.answers == "patches":
-        classified.evaluate_classifier(loaded, source, out, enlarge)
-    else:
-        evaluation.evaluate(loaded, Cohort.load(source), out, enlarge)
-    _report(out)
+    own_process()
+    _show(api.evaluate(model, source, out, **options).finding, out)
 
 
 @app.command()
@@ -411,7 +317,7 @@ def costs(folders: Sequence[Path], save: Path | None, **prices: Any) -> None:
         print(f"Saved the model of {costing.save_cheapest(priced, save)} with its rule as {save}.")
     for folder in filter(costing.has_report, folders):
         given.save(folder / costing.COSTS_FILE)
-        _report(folder)
+        _show(api.report(folder).finding, folder)
 
 
 @app.command()
@@ -431,15 +337,36 @@ def lab(cohort: Path | None, port: int, no_browser: bool) -> None:
     start_lab(Path(), port, not no_browser)
 
 # %% ../nbs/cli.ipynb #c09
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the `wsilab` command."""
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Show warnings and the user's mistakes as plain lines, and stop on SIGTERM as on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log may have no room for µ
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:
-            app(arguments, prog_name="wsilab")
+            yield
         except (WsilabError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `wsilab` command."""
+    with _as_a_command():
+        app(arguments, prog_name="wsilab")
+
+
+def predict_for_worker(job_as_json: str) -> None:
+    """Predict one slide, in a process that a cluster's worker has started for it."""
+    own_process()
+    from wsilab.models.saved import load_model
+    from wsilab.slides.slide import Slide
+    from wsilab.studies.predictions import SlideJob, predict_once
+    from wsilab.views.classes import save_overview
+
+    with _as_a_command():
+        job = SlideJob.model_validate_json(job_as_json)
+        model, slide = load_model(job.model, job.precision), Slide(job.slide, job.mpp, job.upright)
+        print(predict_once(model, slide, job.out, job.options, save_overview))

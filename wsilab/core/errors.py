@@ -14,6 +14,10 @@ from difflib import get_close_matches
 class WsilabError(ValueError):
     """A problem with the user's files or settings."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Have a notebook show the message alone, as the command line does."""
+        return [f"{type(self).__name__}: {self}"]
+
 # %% ../../nbs/core/errors.ipynb #c06
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is no `kind`, and suggest the nearest known name or list them all."""

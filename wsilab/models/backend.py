@@ -14,7 +14,7 @@ from importlib import import_module
 from tempfile import TemporaryFile
 from typing import Any
 
-from ..core.machine import Gpu, gpus, onednn_by_default, threads
+from ..core.machine import TENSORFLOW_THREADS, Gpu, gpus, is_own_process, onednn_by_default, threads
 
 # %% ../../nbs/models/backend.ipynb #c04
 @contextmanager
@@ -35,13 +35,17 @@ def _held_back() -> Iterator[None]:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Importing makes a million objects and no garbage, and looking for it takes a fifth of the time."""
+    """Importing makes a million objects and no garbage, and looking for it takes a fifth of the time.
+
+    A process of our own is also spared from looking through those objects later.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
+        if is_own_process():
+            gc.freeze()
         if enabled:
             gc.enable()
 
@@ -52,9 +56,10 @@ def _load() -> Any:
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # take a GPU's memory as it is needed
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the same, for JAX
     }
-    os.environ.update(
-        {**defaults, **os.environ, **{f"TF_NUM_{pool}_THREADS": str(threads()) for pool in ("INTRAOP", "INTEROP")}}
-    )
+    if os.environ.get("WSILAB_THREADS"):
+        defaults |= dict.fromkeys(TENSORFLOW_THREADS, str(threads()))
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
     with _held_back(), _without_collecting():
         module = import_module("keras")
         module.ops.zeros(1)  # devices announce themselves on first use

@@ -7,10 +7,12 @@ __all__ = ['in_float32', 'for_prediction']
 
 # %% ../../nbs/models/converting.ipynb #c02
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ..core.errors import WsilabError
 from .backend import Network, keras
 
 # %% ../../nbs/models/converting.ipynb #c05
@@ -64,8 +66,7 @@ class _Frozen(keras.layers.Layer):  # type: ignore[misc]
         return self.activation(keras.ops.conv(inputs, kernel, **self.options) + bias)
 
 
-def for_prediction(network: Network, precision: str = "float32") -> Network:
-    """Return a network that gives `network`'s answers sooner, to within the rounding of `precision`."""
+def _rewritten(network: Network, precision: str) -> Network:
     norms, weighted = _foldable(network), [number for number, layer in enumerate(network.layers) if layer.weights]
     inner = {layer.name for layer in network.layers[weighted[0] : weighted[-1]]} if weighted else set()
 
@@ -82,3 +83,23 @@ def for_prediction(network: Network, precision: str = "float32") -> Network:
         if layer.weights:
             layer.set_weights(network.get_layer(layer.name).get_weights())
     return quick
+
+# %% ../../nbs/models/converting.ipynb #c10
+def _agree(network: Network, rewritten: Network, side: int) -> bool:
+    shape = [length or side for length in network.inputs[0].shape[1:3]]
+    pixels = np.random.default_rng(0).uniform(64, 255, (2, *shape, 3)).astype(np.float32)
+    before, after = (keras.ops.convert_to_numpy(one(pixels, training=False)) for one in (network, rewritten))
+    return np.allclose(np.log(np.abs(before) + 1e-30), np.log(np.abs(after) + 1e-30), rtol=1e-3, atol=1e-3)
+
+
+def for_prediction(network: Network, precision: str = "float32", side: int = 32) -> Network:
+    """Return a network that gives `network`'s answers, to within the rounding of `precision`, and sooner if it can.
+
+    `side` is that of a small picture that the network takes.
+    """
+    with suppress(Exception):  # Keras raises errors of many types for what it cannot copy
+        if _agree(network, rewritten := _rewritten(network, "float32"), side):
+            return rewritten if precision == "float32" else _rewritten(network, precision)
+    if precision != "float32":
+        raise WsilabError(f"This network cannot be converted to {precision}. Use float32.")
+    return network

@@ -8,7 +8,8 @@ __all__ = ['score_slides', 'predict_slide']
 # %% ../../nbs/models/prediction.ipynb #c02
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,7 +33,7 @@ from ..slides.cohort import Cohort
 from ..slides.geojson import write_geojson
 from ..slides.identity import Fingerprints
 from ..slides.labelled import LabelledSlide
-from ..slides.legend import CANCER, UNKNOWN, ClassMap
+from ..slides.legend import UNKNOWN, ClassMap, class_order, positive_number, renumbered
 from ..slides.outputs import prediction_name
 from ..slides.slide import Slide
 from ..slides.stored import open_tiff
@@ -45,7 +46,8 @@ _MAP_SIDE = 8192
 class _Tally:
     """Gathers one slide's regions and coarse map from its tiles."""
 
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: Tiling, classes: Sequence[str]) -> None:
+        self.classes, self.positive = classes, positive_number(classes)
         self.tiling, self.parts, self.labelled = tiling, list[pd.DataFrame](), 0
         common = math.gcd(*tiling.tile)
         cells = [cell for cell in range(4, common + 1) if common % cell == 0]
@@ -57,11 +59,11 @@ class _Tally:
     def add(self, tile: Predicted, truth: ClassMap) -> None:
         self.labelled += int(np.count_nonzero(truth != UNKNOWN))
         truth = np.where(tile.called == UNKNOWN, np.uint8(UNKNOWN), truth)
-        regions = score_regions(tile.probabilities, tile.called, truth, self.tiling.region)
+        regions = score_regions(tile.probabilities, tile.called, truth, self.tiling.region, self.classes)
         places = {"x": tile.column + regions.pop("column"), "y": tile.row + regions.pop("row")}
         corners = {name: np.rint(place * self.tiling.downsample).astype(np.int32) for name, place in places.items()}
         self.parts.append(pd.DataFrame({**corners, **regions}))
-        cancer = pooled(np.where(tile.called == UNKNOWN, 0, tile.probabilities[..., CANCER]), self.cell)
+        cancer = pooled(np.where(tile.called == UNKNOWN, 0, tile.probabilities[..., self.positive]), self.cell)
         paste(self.probability, cancer, tile.column // self.cell, tile.row // self.cell)
         self.map.paint(tile.column, tile.row, self.cell, cancer, tile.called, truth)
 
@@ -74,10 +76,20 @@ class _Tally:
         return pd.concat(self.parts).sort_values(["y", "x"], ignore_index=True)
 
 # %% ../../nbs/models/prediction.ipynb #c06
+def _in_order(tile: Predicted, own: Sequence[str], wanted: Sequence[str]) -> Predicted:
+    """Number a tile's classes as the cohort does, where the model has the same ones in its `own` order."""
+    if (order := class_order(own, wanted)) == sorted(order):
+        return tile
+    numbers = np.full(256, UNKNOWN, np.uint8)
+    numbers[order] = range(len(order))
+    return replace(tile, probabilities=tile.probabilities[..., order], called=renumbered(tile.called, numbers))
+
+
 def _score_slide(model: Model, labelled: LabelledSlide, split: str, folder: Path, part: Path) -> None:
     started, tiling = time.perf_counter(), Tiling.of(model, labelled.slide)
-    tally, downsample = _Tally(tiling), tiling.downsample
-    for tile in predict_tiles(model, labelled.slide, tiling):
+    tally, downsample = _Tally(tiling, labelled.legend.classes), tiling.downsample
+    for predicted in predict_tiles(model, labelled.slide, tiling):
+        tile = _in_order(predicted, model.card.classes, labelled.legend.classes)
         truth = labelled.classes(tile.column * downsample, tile.row * downsample, *tiling.tile, downsample)
         if labelled.tissue_map:  # which would have labelled what is damaged, had it been able to see it
             tally.labelled += int(np.count_nonzero(tile.unread & (truth == UNKNOWN)))
@@ -130,12 +142,14 @@ def predict_slide(
     `cropped` says whether QuPath opens the slide cropped to its scanned area, as it does by default.
     """
     tiling, name = Tiling.of(model, slide, TILE_SIDE // 2 if skip_glass else TILE_SIDE), prediction_name(slide.name)
-    tally, mpp = _Tally(tiling), slide.mpp and slide.mpp * tiling.downsample
+    tally, mpp = _Tally(tiling, model.card.classes), slide.mpp and slide.mpp * tiling.downsample
+
+    positive = model.card.classes[tally.positive]
 
     def tiles() -> Iterator[ClassMap]:
         for tile in predict_tiles(model, slide, tiling, TissueMap(slide) if skip_glass else None):
             tally.add(tile, tile.called)
-            cancer = np.rint(tile.probabilities[..., CANCER] * 255).astype(np.uint8) * (tile.called != UNKNOWN)
+            cancer = np.rint(tile.probabilities[..., tally.positive] * 255).astype(np.uint8) * (tile.called != UNKNOWN)
             yield np.dstack([tile.called, cancer])
 
     out.mkdir(parents=True, exist_ok=True)
@@ -166,8 +180,8 @@ def predict_slide(
                 metadata=meaning,
                 **tiff_options(mpp),
             )
-        write_probabilities(out / f"{name}.probability.ome.tif", {"cancer": cancer}, mpp)
-        lesions = (longest := Longest("cancer")).among(traced(classes, {CANCER: "cancer"}, tiling.downsample))
+        write_probabilities(out / f"{name}.probability.ome.tif", {positive: cancer}, mpp)
+        lesions = (longest := Longest(positive)).among(traced(classes, {tally.positive: positive}, tiling.downsample))
         write_geojson(
             out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0), predicted=True
         )

@@ -8,6 +8,7 @@ __all__ = ['Card', 'Model', 'load_model']
 # %% ../../nbs/models/saved.ipynb #c02
 import hashlib
 import io
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
 
+import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import PositiveInt
 
 from ..core.errors import WsilabError, decoding, listed, refuse, unknown_name
@@ -31,7 +34,7 @@ from ..scoring.regions import Probabilities
 from ..slides.cohort import Scale
 from ..slides.enlarging import SlideScales, refuse_coarser
 from ..slides.identity import Fingerprints, pooled_fingerprints
-from ..slides.raster import Pixels
+from ..slides.legend import cancer_class
 from ..slides.slide import Slide, check_mpp
 
 # %% ../../nbs/models/saved.ipynb #c04
@@ -50,6 +53,11 @@ class Card(Record):
     validated_on: tuple[str, ...] = ()
     rule: Rule = Rule()  # how probabilities become classes
     generated: bool = False  # trained on generated slides
+
+    @property
+    def positive(self) -> int | None:
+        """The number of the class that is cancer, if one is named so."""
+        return self.classes.index(name) if (name := cancer_class(self.classes)) else None
 
     def check_scale(self, slides: Sequence[Slide], enlarge: bool = False) -> None:
         """Refuse slides that cannot be read at the model's scale or, unless `enlarge`, that are too coarse for it."""
@@ -87,19 +95,61 @@ class Card(Record):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A Keras `network` and its `card`. If you train the network further, make a new model of the two."""
+    """A Keras `network` and its `card`. After training the network further, make `Model(network, model.card)`."""
 
     network: Network
     card: Card
     precision: str = "float32"  # of prediction
 
-    def predict(self, pixels: Pixels) -> Probabilities:
-        """Return the probabilities for a batch of RGB images, with values from 0 to 255."""
-        return self._quick.predict_on_batch(pixels)
+    def predict(self, pixels: ArrayLike) -> Probabilities:
+        """Return the probabilities for an RGB image of any size, or a batch of them, with values from 0 to 255.
+
+        The classes lie along the last axis. A U-Net gives them for each pixel, and a classifier for each image.
+        """
+        images = np.asarray(pixels)
+        if images.ndim not in (3, 4) or images.shape[-1] != 3 or not images.size:
+            raise WsilabError(f"Expected RGB pixels as (row, column, 3) or a batch of those, not {images.shape}.")
+        if images.ndim == 3:
+            return self.predict(images[None])[0]
+        if self.card.answers == "patches":
+            return self._quick.predict_on_batch(images)
+        height, width = images.shape[1:3]
+        padding = [(0, 0), (0, -height % self.card.multiple), (0, -width % self.card.multiple), (0, 0)]
+        if np.any(padding):  # with glass, as past a slide's edge
+            images = np.pad(images, padding, constant_values=255)
+        return self._quick.predict_on_batch(images)[:, :height, :width]
+
+    def map(self, slide: Slide | str | os.PathLike[str], enlarge: bool = False) -> Probabilities:
+        """Return a slide's probabilities as (row, column, class), with NaN where it is damaged.
+
+        A U-Net gives them for each pixel at the model's scale, and a classifier for each cell. A map of over 4 GiB is
+        refused, and so is a slide that is too coarse for the model, unless `enlarge`.
+        """
+        from wsilab.models.decoding import decode  # here, since these modules import this one
+        from wsilab.models.tiling import stitched
+
+        opened = slide if isinstance(slide, Slide) else Slide(slide)
+        self.card.check_scale([opened], enlarge)
+        return stitched(self, opened) if self.card.answers == "pixels" else decode(self, opened, skip_glass=False)
+
+    def with_options(self, precision: str, mpp: float | None = None) -> "Model":
+        """Return this model, to predict in `precision`, and as having learnt at `mpp` if it does not record that."""
+        check_mpp("The model", mpp)
+        if precision not in ("float32", "bfloat16"):
+            raise WsilabError(unknown_name("precision", precision, ["float32", "bfloat16"]))
+        if precision == "bfloat16" and not has_bfloat16(gpu_in_use()):
+            raise WsilabError("This machine has no bfloat16, and would be very slow in it. Use float32.")
+        card = self.card
+        if mpp and card.scale.mpp:
+            raise WsilabError(f"The model records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
+        if not mpp and precision == self.precision:
+            return self
+        card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
+        return Model(self.network, card, precision)
 
     @cached_property
     def _quick(self) -> Network:
-        return for_prediction(self.network, self.precision)
+        return for_prediction(self.network, self.precision, side=math.lcm(self.card.multiple, 32))
 
     def __repr__(self) -> str:
         card = self.card
@@ -134,11 +184,6 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
     A network with anything but Keras's own layers, or with one that loads or runs something else, is refused.
     `mpp` is the µm/px of the patches that it learnt from, for a model that does not record it.
     """
-    check_mpp(path, mpp)
-    if precision not in ("float32", "bfloat16"):
-        raise WsilabError(unknown_name("precision", precision, ["float32", "bfloat16"]))
-    if precision == "bfloat16" and not has_bfloat16(gpu_in_use()):
-        raise WsilabError("This machine has no bfloat16, and would be very slow in it. Use float32.")
     if not Path(path).is_file():
         raise WsilabError(f"{path}: there is no such file. A study's models are in its runs/*/model.keras.")
     content = Path(path).read_bytes()
@@ -147,10 +192,8 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
             raise BadZipFile(f"its {garbled} fails its checksum")
         card = Card.parse(archive.read(CARD_ENTRY), path)
         vet_model(archive, path)
-    if mpp and card.scale.mpp:
-        raise WsilabError(f"{path} records that it learnt at {card.scale.mpp:.4g} µm/px. Leave out --model-mpp.")
-    card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
     with TemporaryDirectory() as private:  # Keras wants a file, and it must get the very bytes that we vetted
         (vetted := Path(private, "model.keras")).write_bytes(content)
         with decoding(path, "its network", "Was it saved by a newer version of Keras?"):
-            return Model(keras.saving.load_model(vetted, compile=False, safe_mode=True), card, precision)
+            network = keras.saving.load_model(vetted, compile=False, safe_mode=True)
+    return Model(network, card).with_options(precision, mpp)

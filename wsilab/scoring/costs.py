@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..core.errors import WsilabError, unknown_name
 from ..core.records import Record
 from .regions import Probabilities, most_probable
-from ..slides.legend import CANCER, ClassMap
+from ..slides.legend import ClassMap
 
 # %% ../../nbs/scoring/costs.ipynb #c04
 Prices = Sequence[tuple[str, float]]
@@ -65,18 +65,20 @@ class Rule:
     threshold: float | None = None  # cancer from this probability up, and else the more probable of the others
     costs: tuple[tuple[float, ...], ...] | None = None  # of each call (column), for each unit of probability (row)
 
-    def worth(self, probabilities: Probabilities) -> Probabilities:
+    def worth(self, probabilities: Probabilities, positive: int | None = None) -> Probabilities:
         """Return a value for each class, along the last axis, that is highest for the class to call."""
         if self.costs is not None:
             return probabilities @ -np.array(self.costs, np.float32)
         if self.threshold is not None:
+            if positive is None:
+                raise WsilabError("A threshold needs a class that is named cancer or tumour.")
             probabilities = probabilities.copy()
-            probabilities[..., CANCER] = np.where(probabilities[..., CANCER] >= np.float64(self.threshold), 2, -1)
+            probabilities[..., positive] = np.where(probabilities[..., positive] >= np.float64(self.threshold), 2, -1)
         return probabilities
 
-    def decide(self, probabilities: Probabilities) -> ClassMap:
-        """Return the class for each row of probabilities along the last axis."""
-        return most_probable(self.worth(probabilities))
+    def decide(self, probabilities: Probabilities, positive: int | None = None) -> ClassMap:
+        """Return the class for each row of probabilities along the last axis. `positive` is cancer's number."""
+        return most_probable(self.worth(probabilities, positive))
 
 
 def cheapest_threshold(regions: pd.DataFrame, miss: float, false_alarm: float) -> float:

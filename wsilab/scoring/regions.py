@@ -6,12 +6,13 @@
 __all__ = ['Probabilities', 'most_probable', 'score_regions']
 
 # %% ../../nbs/scoring/regions.ipynb #c02
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..slides.legend import CANCER, NORMAL, UNKNOWN, ClassMap
+from ..slides.legend import UNKNOWN, ClassMap, positive_number
 
 # %% ../../nbs/scoring/regions.ipynb #c04
 Probabilities = NDArray[np.float32]
@@ -33,26 +34,28 @@ def _squares(image: NDArray[Any], side: int) -> NDArray[Any]:
 
 
 def score_regions(
-    probabilities: Probabilities, called: ClassMap, truth: ClassMap, side: int
+    probabilities: Probabilities, called: ClassMap, truth: ClassMap, side: int, classes: Sequence[str]
 ) -> dict[str, NDArray[Any]]:
     """Return columns with a value for each square of `side` pixels that holds a known pixel.
 
     The maps are whole numbers of squares. `column` and `row` are a square's corner in them.
+    `classes` names the class numbers, and one of them must be cancer.
     """
-    known = _squares(truth != UNKNOWN, side)
-    true, said = _squares(truth == CANCER, side), _squares(called == CANCER, side) & known
-    peaks = np.where(known, _squares(probabilities[..., CANCER], side), -1).argmax(axis=1)
+    known, cancer = _squares(truth != UNKNOWN, side), positive_number(classes)
+    true, said = _squares(truth == cancer, side), _squares(called == cancer, side) & known
+    peaks = np.where(known, _squares(probabilities[..., cancer], side), -1).argmax(axis=1)
     rows, columns = (places * side for places in np.divmod(np.arange(len(known)), truth.shape[1] // side))
     at_peak = probabilities[rows + peaks // side, columns + peaks % side]
     counted = {"known_pixels": known, "cancer_pixels": true, "called_pixels": said, "hit_pixels": true & said}
     counts = {name: pixels.sum(axis=1, dtype=np.int32) for name, pixels in counted.items()}
+    normal = {"normal_at_peak": at_peak[:, classes.index("normal")]} if "normal" in classes else {}
     regions = {
         "column": columns,
         "row": rows,
         "truth": counts["cancer_pixels"] > 0,
-        "score": at_peak[:, CANCER],
+        "score": at_peak[:, cancer],
         "decision": counts["called_pixels"] > 0,
-        "normal_at_peak": at_peak[:, NORMAL],  # with the score, all three probabilities of that pixel
+        **normal,
         **counts,
     }
     return {name: values[counts["known_pixels"] > 0] for name, values in regions.items()}

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from ..core.errors import WsilabError, unknown_name
 from .costs import Rule
 from .regions import Probabilities
 from ..slides.legend import UNKNOWN, ClassMap
@@ -37,6 +38,14 @@ class Smoothing:
     radius: int = 1
     threshold: float = 0.5  # a cell changes only if some probability differs from its neighbours' by more
     min_cells: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, "average", "gaussian"):
+            raise WsilabError(unknown_name("smoothing", self.kind, ["average", "gaussian"]))
+        if not (1 <= self.radius <= 100 and 0 <= self.threshold <= 1 and self.min_cells >= 1):
+            raise WsilabError("The smoothing's radius is 1 to 100, its threshold 0 to 1, and `min_cells` at least 1.")
+        if not self.kind and (self.radius, self.threshold) != (Smoothing.radius, Smoothing.threshold):
+            raise WsilabError("--radius and --smooth-threshold need --smooth average or --smooth gaussian.")
 
     def apply(self, probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
         """Return the tidied class of each cell of a (row, column, class) map."""

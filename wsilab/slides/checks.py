@@ -6,6 +6,7 @@
 __all__ = ['check_slides', 'checked_cohort']
 
 # %% ../../nbs/slides/checks.ipynb #c02
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -48,8 +49,8 @@ def check_slides(cohort: Cohort) -> list[str]:
     return [*problems, *_copies(opened)]
 
 
-def checked_cohort(path: Path) -> Cohort:
+def checked_cohort(given: Cohort | str | os.PathLike[str]) -> Cohort:
     """Load a cohort, or refuse it with the problems of its table and of its files together."""
-    cohort, problems = read_cohort(path)
+    cohort, problems = (given, []) if isinstance(given, Cohort) else read_cohort(Path(given))
     refuse(cohort.path, [*problems, *check_slides(cohort)])
     return cohort

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['UNKNOWN', 'UNLABELLED', 'STUDY_CLASSES', 'OTHER', 'CANCER', 'NORMAL', 'ClassMap', 'Points', 'Box', 'Classes',
-           'Labels', 'Legend', 'label_key', 'renumbered', 'glass_class', 'cancer_class']
+           'Labels', 'Legend', 'label_key', 'renumbered', 'glass_class', 'cancer_class', 'class_order',
+           'positive_number']
 
 # %% ../../nbs/slides/legend.ipynb #c02
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
+
+from ..core.errors import WsilabError, listed
 
 # %% ../../nbs/slides/legend.ipynb #c04
 UNKNOWN, UNLABELLED = 255, 254
@@ -89,3 +92,18 @@ def glass_class(classes: Sequence[str]) -> str | None:
 def cancer_class(classes: Sequence[str]) -> str | None:
     """Return the class whose name says that it is the cancer, if any."""
     return next((name for name in classes if name.casefold() in ("cancer", "tumour", "tumor")), None)
+
+
+def class_order(model: Sequence[str], cohort: Sequence[str]) -> list[int]:
+    """Return a model's number for each of a cohort's classes. Refuse a model that has other classes."""
+    own, wanted = ([name.casefold() for name in classes] for classes in (model, cohort))
+    if sorted(own) != sorted(wanted):
+        raise WsilabError(f"The model has the classes {listed(model)}, and the cohort has {listed(cohort)}.")
+    return [own.index(name) for name in wanted]
+
+
+def positive_number(classes: Sequence[str]) -> int:
+    """Return the number of the class that is the cancer. Refuse classes among which there is none."""
+    if not (name := cancer_class(classes)):
+        raise WsilabError(f"None of the classes {listed(classes)} is named cancer or tumour, so none can be detected.")
+    return classes.index(name)

@@ -6,6 +6,7 @@
 __all__ = ['Classified', 'worst_mistakes', 'score_patches', 'evaluate_classifier', 'ClassifierResults', 'load_classified']
 
 # %% ../../nbs/studies/classified.ipynb #c02
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from ..scoring.regions import Probabilities
 from ..scoring.statistics import Estimate
 from ..scoring.stored import PARTS, SCORES_FILE, read_scored
 from ..slides.checks import check_slides
-from ..slides.cohort import Cohort, Scale
+from ..slides.cohort import Cohort, Scale, as_cohort
 from ..slides.outputs import CLASSIFIED_FILE, EXTRACTION_FILE
 from ..slides.pairing import split_named
 from ..slides.raster import Pixels
@@ -173,16 +174,17 @@ def _folder_for(card: "Card", path: Path) -> Source:
     return source
 
 
-def _cohort_for(card: "Card", path: Path) -> Source:
-    cohort = Cohort.load(path).tested()
+def _cohort_for(card: "Card", whole: Cohort) -> Source:
+    cohort = whole.tested()
     refuse(cohort.path, check_slides(cohort))
     card.scale.check(labelled.slide for labelled in cohort)
     return cohort_source(cohort, card.size, card.scale)
 
 
-def _unseen(card: "Card", source: Source, path: Path) -> tuple[pd.DataFrame, list[str]]:
+def _unseen(card: "Card", source: Source) -> tuple[pd.DataFrame, list[str]]:
     """Return the patches to score, with their classes spelt as the model's, and what a report must say of them."""
-    patches, spelling = source.patches, {name.casefold(): name for name in card.classes}
+    patches, path = source.patches, source.path
+    spelling = {name.casefold(): name for name in card.classes}
     patches = patches[patches["split"] == "test"] if (patches["split"] == "test").any() else patches
     patches = patches.assign(
         split="test", **{"class": patches["class"].astype(str).map(lambda name: spelling.get(name.casefold(), name))}
@@ -208,11 +210,16 @@ def _unseen(card: "Card", source: Source, path: Path) -> tuple[pd.DataFrame, lis
     return patches[~seen], [*source.notes, *(note for note, holds in notes.items() if holds)]
 
 
-def evaluate_classifier(model: "Model", path: Path, out: Path, enlarge: bool = False) -> pd.DataFrame:
+def evaluate_classifier(
+    model: "Model", given: Cohort | str | os.PathLike[str], out: Path, enlarge: bool = False
+) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
-    source = (_folder_for if is_patch_folder(path) else _cohort_for)(model.card, path)
-    patches, notes = _unseen(model.card, source, path)
+    if isinstance(given, Cohort) or not is_patch_folder(Path(given)):
+        source = _cohort_for(model.card, as_cohort(given))
+    else:
+        source = _folder_for(model.card, Path(given))
+    patches, notes = _unseen(model.card, source)
     if not enlarge:
         model.card.refuse_coarser({name: source.slide_mpps.get(name) for name in patches["slide"].unique()})
     with locked(out / ".lock"):
@@ -224,7 +231,7 @@ def evaluate_classifier(model: "Model", path: Path, out: Path, enlarge: bool = F
         return score_patches(model, source, patches, out, notes)
 
 # %% ../../nbs/studies/classified.ipynb #c06
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ClassifierResults:
     """The reported split's scores, and its worst mistakes with their pixels."""
 
@@ -232,6 +239,10 @@ class ClassifierResults:
     scores: pd.DataFrame
     mistakes: pd.DataFrame
     pixels: Pixels
+    finding: str = ""  # the report's answer, if it has just been written
+
+    def __repr__(self) -> str:
+        return self.finding or f"Classifier scored on {len(self.scores):,} {self.facts.split} patches"
 
     @cached_property
     def estimates(self) -> dict[str, dict[str, Estimate]]:

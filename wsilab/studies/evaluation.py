@@ -20,6 +20,7 @@ from ..scoring.stored import PARTS, SCORES_FILE, SCORING_FILE, Scoring, read_sco
 from ..slides.checks import check_slides
 from ..slides.cohort import Cohort, Scale
 from ..slides.identity import Fingerprints
+from ..slides.legend import class_order
 from ..slides.outputs import EVALUATION_FILE
 from .folder import Scored, SlideFacts, check_free, refuse_changes
 from .results import Results
@@ -47,6 +48,7 @@ def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -
     """
     check_free(out, EVALUATION_FILE)
     cohort.require_study_classes()
+    class_order(model.card.classes, cohort.classes)
     tested = cohort.tested()
     refuse(cohort.path, check_slides(tested))
     fingerprints = {labelled.name: Fingerprints.of(labelled) for labelled in tested}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import WsilabError, refuse, unknown_name
-from ..core.machine import prefer_onednn
+from ..core.machine import own_process
 from ..patches.sampling import distribution_name
 from ..slides.demo import demo_cohort
 from .settings import ClassifierSettings, Settings, Training, resolve_settings, study_settings
@@ -47,7 +47,7 @@ def _check_names(namespace: Mapping[str, Any], known: Sequence[str]) -> None:
 def _tune_kernel(namespace: Mapping[str, Any], settings: Training) -> None:
     """Under papermill nobody else uses this kernel, unless its output is being run again in JupyterLab."""
     if _from_papermill(namespace) and settings.batch_size > 1 and "JPY_SESSION_NAME" not in os.environ:
-        prefer_onednn()
+        own_process()
 
 
 def _paths(namespace: Mapping[str, Any]) -> tuple[Path, Path]:
@@ -89,5 +89,5 @@ def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], r
     seeds = str(settings.usual_seeds if seeds is None else seeds)
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):
         raise WsilabError(f"`seeds` is {seeds}. It is the number of runs for each distribution, from 1 to 999.")
-    names = map(distribution_name, named if isinstance(named, list) else [named])
+    names = map(distribution_name, named if isinstance(named, list | tuple) else [named])
     return settings, list(dict.fromkeys(names)), range(1, int(seeds) + 1)

@@ -62,7 +62,7 @@ class Digest:
     worst: pd.DataFrame  # each slide's most confident false positives
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Results(Generic[Facts]):
     """`runs` has a row for each finished run: distribution, seed, each metric, and its folder within `folder`."""
 
@@ -71,6 +71,10 @@ class Results(Generic[Facts]):
     runs: pd.DataFrame
     scale: Scale
     region: int  # its side in output pixels
+    finding: str = ""  # the report's answer, if it has just been written
+
+    def __repr__(self) -> str:
+        return self.finding or f"Evaluation on {len(self.tested)} slides"
 
     def scores(self, run: str, split: str = "test", columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Return one split's regions of the run in the folder `run`."""
@@ -162,13 +166,14 @@ class StudyResults(Results[Study]):
         return "\n".join([opening, *lines]) if lines else ""
 
     def __repr__(self) -> str:
-        return f"Study of {len(self.arms)} arms in {len(self.runs)} runs, judged by {self.facts.settings.metric}"
+        size = f"Study of {len(self.arms)} arms in {len(self.runs)} runs, judged by {self.facts.settings.metric}."
+        return self.finding or size
 
     def _repr_html_(self) -> str:
         means = self.runs.groupby("distribution", sort=False).agg(
             seeds=("seed", "size"), **{name: (name, "mean") for name in METRICS}
         )
-        return captioned(f"{self!r}. Means on the test slides:", means.reset_index())
+        return captioned(f"{self!r} Means on the test slides:", means.reset_index())
 
 
 def _place(run: Result) -> tuple[object, ...]:

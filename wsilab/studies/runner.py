@@ -14,19 +14,22 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import refuse
+from ..core.errors import WsilabError
 from ..core.files import write_text
 from ..core.locks import BusyError, claimed_by_another, locked
 from ..slides.checks import checked_cohort
+from ..slides.cohort import Cohort
+from ..slides.cohort_files import on_disk
 from ..slides.outputs import CLASSIFIED_FILE, STUDY_FILE
 from .board import Board
-from .classifier import ClassifierPlan
+from .classifier import plan_classifier
 from .folder import ERROR_FILE, RESULT_FILE, is_finished, run_folder
 from .jobs import Job, Link, local_places, run_job, run_jobs
 from .notebooks import NotebookError, lab_notebook, run_notebook
 from .parameters import read_study_request
 from .plan import Plan, plan_study, store_study
 from .preview import preview
+from .settings import ClassifierSettings, resolve_settings
 from .sweeps import sweep_arms
 
 # %% ../../nbs/studies/runner.ipynb #c04
@@ -75,7 +78,7 @@ def _study_jobs(plan: Plan, out: Path, distributions: Sequence[str], seeds: Sequ
 
 
 def run_study(
-    cohort: str | os.PathLike[str],
+    cohort: Cohort | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     jobs: int = 1,
@@ -87,13 +90,14 @@ def run_study(
 
     `given` holds `distribution`, `seeds`, `sweep` and any settings. `scheduler` is a Dask address or cluster.
     """
-    refuse(
-        "The request",
-        ["`jobs` is for this machine. A cluster runs one job on each worker."] * (jobs > 1 and bool(scheduler)),
-    )
-    refuse("The request", ["`jobs` must be at least 1."] * (jobs < 1))
+    if jobs < 1:
+        raise WsilabError("`jobs` must be at least 1.")
+    if jobs > 1 and scheduler:
+        raise WsilabError("`jobs` is for this machine. A cluster runs one job on each worker.")
     settings, distributions, seeds = read_study_request(given)
-    loaded, out = checked_cohort(Path(cohort)), Path(out)
+    loaded, out = checked_cohort(cohort), Path(out)
+    if loaded is cohort and not dry_run:
+        loaded = on_disk(loaded, out)
     notes = list[str]()
     if given.get("sweep"):
         first = plan_study(loaded, settings, [], out)
@@ -119,9 +123,14 @@ def run_study(
         return run_jobs(missing, places, Board(missing))
 
 
-def run_classifier(plan: ClassifierPlan, source: Path, out: Path) -> None:
-    """Train and score the planned classifier, unless `out` holds it already."""
+def run_classifier(source: Cohort | str | os.PathLike[str], out: Path, given: Mapping[str, Any]) -> None:
+    """Plan, train and score a classifier with the `given` settings, unless `out` holds it already."""
+    settings = resolve_settings(given, ClassifierSettings)
+    path = on_disk(source, out).path if isinstance(source, Cohort) else Path(source)
+    plan = plan_classifier(path, settings, out)
+    print(plan, end="\n\n")
     if _is_done("classify", out):
-        return print("This classifier is already trained.")
-    parameters = {"cohort": str(source.absolute()), "out": str(out.absolute()), **plan.record.settings.model_dump()}
+        print("This classifier is already trained.")
+        return
+    parameters = {"cohort": str(path.absolute()), "out": str(out.absolute()), **plan.record.settings.model_dump()}
     run_job(partial(_execute, "classify", out.absolute(), parameters))

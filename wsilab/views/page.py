@@ -7,16 +7,15 @@ __all__ = ['GENERATED', 'Page', 'make_report']
 
 # %% ../../nbs/views/page.ipynb #c02
 import io
-import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
-from html import escape, unescape
+from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from IPython.display import display_html
+from IPython.display import display, display_html
 from matplotlib.figure import Figure
 from PIL import Image
 from pydantic import BaseModel
@@ -31,6 +30,7 @@ from .wording import number
 
 # %% ../../nbs/views/page.ipynb #c04
 GENERATED = "This rests on generated slides. It shows how wsilab works, and says nothing about real tissue."
+_FINDING = "application/vnd.wsilab.finding+json"
 _CSS = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.05rem; color: #666; font-weight: 600 } h2 { font-size: 1.25rem; margin-top: 2.5rem }
@@ -65,7 +65,8 @@ class Page:
     def finding(self, finding: Finding) -> None:
         """Show the report's answer."""
         headline, detail = escape(finding.headline), escape(finding.detail)
-        self._show(f'<div class="finding"><p><strong>{headline}</strong></p><p>{detail}</p></div>')
+        html = f'<div class="finding"><p><strong>{headline}</strong></p><p>{detail}</p></div>'
+        display({"text/html": html, _FINDING: asdict(finding)}, raw=True)
 
     def table(self, name: str, table: pd.DataFrame, caption: str, shown: pd.DataFrame | None = None) -> None:
         """Save `table` as CSV, and show it or its more readable form `shown`."""
@@ -97,7 +98,7 @@ class Page:
         self._show(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
 
 
-def make_report(notebook: str, folder: Path) -> str:
+def make_report(notebook: str, folder: Path) -> Finding:
     """Execute the lab notebook `notebook` on `folder`, write what it shows to `report.html`, and return its finding."""
     import nbformat  # here, since the notebook's own kernel loads this module too
 
@@ -112,4 +113,4 @@ def make_report(notebook: str, folder: Path) -> str:
         folder / "report.html",
         f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n',
     )
-    return unescape("\n".join(re.findall(r'"finding"><p><strong>(.*)</strong></p><p>(.*)</p></div>', body)[0]))
+    return next(Finding(**output.data[_FINDING]) for output in outputs if _FINDING in output.get("data", ()))

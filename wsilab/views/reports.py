@@ -6,25 +6,29 @@
 __all__ = ['write_report']
 
 # %% ../../nbs/views/reports.ipynb #c02
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..core.locks import locked
 from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE, EVALUATION_FILE
-from ..studies.classified import load_classified
+from ..studies.classified import ClassifierResults, load_classified
 from ..studies.evaluation import load_evaluation
-from ..studies.results import load_study
+from ..studies.results import Results, StudyResults, load_study
 from .page import make_report
 
 # %% ../../nbs/views/reports.ipynb #c03
-def write_report(folder: Path) -> str:
-    """Write `report.html` for the study, classifier or evaluation in `folder`, and return its finding as text."""
-    missing = ""
+def write_report(folder: Path) -> Results[Any] | ClassifierResults:
+    """Write `report.html` for the study, classifier or evaluation in `folder`. Return its results and finding."""
+    results: Results[Any] | ClassifierResults
     if (folder / CLASSIFIER_FILE).exists() or (folder / CLASSIFIED_FILE).exists():
-        notebook, generated = "classification", load_classified(folder).facts.generated
+        notebook, results = "classification", load_classified(folder)
     elif (folder / EVALUATION_FILE).exists():
-        notebook, generated = "evaluation", load_evaluation(folder).facts.generated
+        notebook, results = "evaluation", load_evaluation(folder)
     else:
-        study = load_study(folder)
-        notebook, generated, missing = "report", study.facts.generated, study.missing()
+        notebook, results = "report", load_study(folder)
     with locked(folder / ".report.lock"):
-        return f"{'On generated slides: ' if generated else ''}{make_report(notebook, folder)}\n{missing}".strip()
+        finding = make_report(notebook, folder)
+    headline = f"On generated slides: {finding.headline}" if results.facts.generated else finding.headline
+    missing = results.missing() if isinstance(results, StudyResults) else ""
+    return replace(results, finding=f"{headline}\n{finding.detail}\n{missing}".strip())
