@@ -1,7 +1,9 @@
 """`wsilab predict` and `evaluate` on slides that are too coarse, damaged, oddly named, or already learnt from."""
 
 import json
+import os
 import shutil
+import sys
 from dataclasses import replace
 from zipfile import ZipFile
 
@@ -9,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from making import TINY, YAML, blobs, damage_tile, options, stained, write_cohort, write_tiff, wsilab
+from making import TINY, YAML, blobs, damage_tile, options, small_cohort, stained, write_cohort, write_tiff, wsilab
 from test_models import by_colour
 
 from wsilab import Cohort, WsilabError, load_model
@@ -255,3 +257,15 @@ def test_a_classifier_knows_its_slides_through_an_extraction(tmp_path):
     (tmp_path / "cohort/slides.csv").write_text("slide,labels\ns0.tif,s0_mask.png")
     with pytest.raises(WsilabError, match="learnt from s0, so"):
         evaluate_classifier(model, cohort, tmp_path / "scored")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are bytes")
+@pytest.mark.parametrize("odd", ["cohort", "out"])
+def test_folders_named_in_latin_1_work_or_are_refused_by_name(model, tmp_path, odd):
+    folders = {name: tmp_path / name for name in ("cohort", "out")} | {odd: tmp_path / os.fsdecode(b"M\xfcller")}
+    cohort, out = small_cohort(folders["cohort"]), folders["out"]
+    for command in (["study", cohort, *options(TINY)], ["classify", cohort], ["evaluate", model, cohort]):
+        done = wsilab(*command, "--out", out)
+        assert (done.status, "M\\xfcller" in done.err, "is not UTF-8" in done.err) == (1, True, True), done.err
+    assert wsilab("index", cohort, "--size", 32, "--downsample", 1, "--out", out / "a.parquet").status == 0
+    assert wsilab("predict", model, cohort.with_name("s0.tif"), "--out", out).status == 0

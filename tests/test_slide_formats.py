@@ -327,3 +327,9 @@ def test_names_that_are_not_utf_8(tmp_path):
     with pytest.raises(WsilabError, match=r"caf\\xe9\.png .* Rename it") as refusal:
         Slide(write_png(folder / os.fsdecode(b"caf\xe9.png"), IMAGE))
     assert str(refusal.value).isascii()
+
+
+@pytest.mark.parametrize("description", ["Label: tumour slide 3", "lymph node\nmacro metastasis"])
+def test_a_scan_is_no_label_image_whatever_its_description(tmp_path, description):
+    slide = Slide(write_tiff(tmp_path / "a.tif", *LEVELS, description=description))
+    assert (slide.size, len(slide.downsamples)) == (IMAGE.shape[1::-1], len(LEVELS))

@@ -41,7 +41,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     check_table_path(path)
     with writing(path) as partial:
         if path.suffix.lower() == ".parquet":
-            table.to_parquet(partial, index=False, compression="zstd")
+            partial.write_bytes(table.to_parquet(index=False, compression="zstd"))  # pyarrow opens only UTF-8 paths
         else:
             texts = {name: table[name].map(_quoted) for name in table.select_dtypes(exclude=["number", "bool"])}
             table.assign(**texts).rename(columns=_quoted).to_csv(partial, index=False)

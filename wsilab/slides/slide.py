@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.errors import WsilabError
-from ..core.files import digest, fingerprint
+from ..core.files import digest, fingerprint, require_utf8
 from ..core.markup import data_url
 from ..core.threads import CORES, ahead
 from .image import Stored
@@ -125,12 +125,6 @@ def _stated_mpp(path: Path, scan: Scan) -> float | None:
         )
     return across
 
-
-def _check_name(path: Path) -> None:
-    if path.name.encode(errors="ignore").decode() != path.name:
-        shown = os.fsencode(path).decode(errors="backslashreplace")
-        raise WsilabError(f"The name of {shown} is not UTF-8, so no table can hold it. Rename it.")
-
 # %% ../../nbs/slides/slide.ipynb #c08
 class Slide:
     """A whole-slide image. `mpp` (µm/px at level 0) overrides what the file states.
@@ -141,7 +135,7 @@ class Slide:
     def __init__(self, path: str | os.PathLike[str], mpp: float | None = None, upright: bool = True) -> None:
         """Open a file. `size` is then its level-0 width and height, and `mpp` its µm/px or None."""
         self.path, self.upright = Path(path).absolute(), upright
-        _check_name(self.path)
+        require_utf8(self.path.name)
         check_mpp(path, mpp)
         self.name = slide_name(self.path)
         if not self.path.is_file():

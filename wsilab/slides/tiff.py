@@ -70,6 +70,11 @@ def _size(page: Any) -> Size:
     return page.imagewidth, page.imagelength
 
 
+def _is_aside(page: Any, main: Any) -> bool:
+    """Tell a label, macro or thumbnail image from the `main` one, whose own description may begin with any word."""
+    return page.description != main.description and bool(_ASIDE.search(page.description))
+
+
 def _is_alike(page: Any, first: Any) -> bool:
     same = (page.is_tiled, page.samplesperpixel, page.dtype) == (first.is_tiled, first.samplesperpixel, first.dtype)
     greys = [one.photometric if one.samplesperpixel < 3 else None for one in (page, first)]
@@ -86,7 +91,7 @@ def _level_pages(full: Sequence[Any], pages: Sequence[Any], aperio: bool) -> lis
     alike = [
         level
         for level in reduced
-        if all(_is_alike(page, first) and not _ASIDE.search(page.description) for page in level)
+        if all(_is_alike(page, first) and not _is_aside(page, first) for page in level)
         and (level[0].size < first.size or level[0].is_reduced)
     ]
     return [full, *sorted(alike, key=lambda level: -level[0].size)]
@@ -140,6 +145,8 @@ def read_tiff(source: Source, blank: int, labels: bool = False) -> Stored:
         pages = _whole_pages(source, tiff)
         aperio = pages[0].description.startswith("Aperio") and pages[0].is_tiled
         shown = [page for page in pages if not _ASIDE.search(page.description)] or pages
+        if pages[0].size == max(page.size for page in pages):  # a first and largest page is the scan, whatever it says
+            shown = [page for page in pages if not _is_aside(page, pages[0])]
         first = pages[0] if aperio else max(shown, key=lambda page: page.imagewidth * page.imagelength)
         size, samples = _size(first), first.samplesperpixel
         check_size(source.path, size, piece_size(first))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import WsilabError, listed
-from ..core.files import digest
+from ..core.files import digest, require_utf8
 from ..core.records import Record
 from ..patches.sampling import Arm
 from ..scoring.stored import SCORES_FILE
@@ -150,6 +150,7 @@ _MARKERS = (STUDY_FILE, EVALUATION_FILE, CLASSIFIER_FILE)
 
 def check_free(out: Path, marker: str, begun: bool = False) -> None:
     """Refuse `out` if it holds results, unless its `marker` shows them to be this kind of work, or it was `begun`."""
+    require_utf8(out.absolute())
     if out.exists() and not out.is_dir():
         raise WsilabError(f"{out} is a file. Give a folder for the results.")
     foreign = _MARKERS if begun or (out / marker).exists() else (*_MARKERS, *_OUTPUTS)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import WsilabError
-from ..core.files import write_text
+from ..core.files import require_utf8, write_text
 from ..core.locks import BusyError, claimed_by_another, locked
 from ..slides.checks import checked_cohort
 from ..slides.cohort import Cohort
@@ -127,6 +127,7 @@ def run_classifier(source: Cohort | str | os.PathLike[str], out: Path, given: Ma
     """Plan, train and score a classifier with the `given` settings, unless `out` holds it already."""
     settings = resolve_settings(given, ClassifierSettings)
     path = on_disk(source, out).path if isinstance(source, Cohort) else Path(source)
+    require_utf8(path.absolute())
     plan = plan_classifier(path, settings, out)
     print(plan, end="\n\n")
     if _is_done("classify", out):
