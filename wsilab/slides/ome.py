@@ -18,7 +18,7 @@ from .pyramid import Size
 
 # %% ../../nbs/slides/ome.ipynb #c03
 MICRONS = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "micron": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
-_ASIDE = re.compile("label|macro|overview|thumbnail", re.IGNORECASE)
+_ASIDE_NAMES = re.compile("label|macro|overview|thumbnail", re.IGNORECASE)
 _NUMBERED = re.compile(r"(c|ch|channel)?[\W_\d]*")
 
 
@@ -31,11 +31,11 @@ class OmeImage:
     order: tuple[int, ...] = (0,)  # its pages, as red, green and blue if there are three
 
 
-def _size(pixels: Element) -> Size:
+def _ome_size(pixels: Element) -> Size:
     return int(pixels.get("SizeX", 0)), int(pixels.get("SizeY", 0))
 
 
-def _spacing(pixels: Element) -> tuple[float, float] | None:
+def _ome_spacing(pixels: Element) -> tuple[float, float] | None:
     def microns(key: str) -> float:
         return float(pixels.attrib[key]) * MICRONS[pixels.get(f"{key}Unit", "µm")]
 
@@ -46,8 +46,10 @@ def _spacing(pixels: Element) -> tuple[float, float] | None:
 
 def _is_second_scan(scan: Element, other: Element) -> bool:
     """Tell whether another image is as large or as fine as the scan, which no overview is."""
-    ours, theirs = _spacing(scan), _spacing(other)
-    return _size(scan) == _size(other) or bool(ours and theirs and math.isclose(ours[0], theirs[0], rel_tol=0.1))
+    ours, theirs = _ome_spacing(scan), _ome_spacing(other)
+    return _ome_size(scan) == _ome_size(other) or bool(
+        ours and theirs and math.isclose(ours[0], theirs[0], rel_tol=0.1)
+    )
 
 
 def _is_fluorescent(channel: Element) -> bool:
@@ -76,10 +78,12 @@ def ome_image(xml: str, size: Size, pages: int, samples: int, sizes: Collection[
         for image in fromstring(xml).findall("{*}Image")
         for pixels in image.findall("{*}Pixels")
     ]
-    scan = next((pixels for _, pixels in images if _size(pixels) == size), None)
+    scan = next((pixels for _, pixels in images if _ome_size(pixels) == size), None)
     if scan is None:
         return None
-    others = [one for name, one in images if one is not scan and _size(one) in sizes and not _ASIDE.search(name)]
+    others = [
+        one for name, one in images if one is not scan and _ome_size(one) in sizes and not _ASIDE_NAMES.search(name)
+    ]
     scans = 1 + sum(_is_second_scan(scan, other) for other in others)
     channels, depths, times = (int(scan.get(f"Size{axis}", 1)) for axis in "CZT")
     order = (0,) if pages == 1 else _page_order(scan) if (pages, samples) == (3, 1) else None
@@ -93,5 +97,5 @@ def ome_image(xml: str, size: Size, pages: int, samples: int, sizes: Collection[
         names = [channel.get("Name", "") for channel in scan.findall("{*}Channel")]
         planes = f"{pages} channels that are not red, green and blue" + (f" ({listed(names)})" if any(names) else "")
     else:
-        return OmeImage(spacing=_spacing(scan), order=order)
-    return OmeImage(spacing=_spacing(scan), planes=planes)
+        return OmeImage(spacing=_ome_spacing(scan), order=order)
+    return OmeImage(spacing=_ome_spacing(scan), planes=planes)
