@@ -23,20 +23,29 @@ from wsilab.studies.settings import ClassifierSettings, resolve_settings
         ("S21-123{}", ["-A1", "-A2", "-B1"], 1),
         ("S21-00{:02}", ["-1", "-2"], 2),
         ("case{}", ["_slide1", "_slide3"], 1),
-        ("1234{}", [" HE 1", " HE 2"], 1),
+        ("1234{}", [" HE 1", " HE 2"], 5),
         ("H2021-0{:03}", [" A", " B"], 1),
         ("2021_{:03}", ["_A", "_B"], 2),
         ("P{:02}", ["_1", "_2"], 2),
         ("P{:02}", ["_001", "_002"], 2),
         ("P{:02}", ["_20210304", "_20220506"], 2),
         ("P{:02}", [" - 2021-03-04 10.15.32", " - 2021-03-04 10.19.01"], 2),
-        ("site2_{:03}", ["_A", "_B"], 2),
-        ("HER2_P{:02}", ["_A", "_B"], 1),
-        ("20x_lung{}", ["_left", "_right"], 2),
+        ("site2_{:03}", ["_A", "_B"], 5),
+        ("P{:02}", ["B1S1", "B2S1"], 1),
+        ("P{:02}", ["S001", "S002"], 1),
+        ("P{:02}", ["_p16", "_p53"], 1),
+        ("case{}", ["_p1", "_p2"], 1),
+        ("S21-123{}", ["-A1", "-P1", "_recut"], 1),
+        ("H123{}-21", ["_A", "_B"], 1),
+        ("GTEX-1{:03}F", ["-0126", "-0226"], 1),
+        ("{:02}", ["_p16", "_p40", "_P53", "_p63"], 5),
+        ("slide{}", ["_p1", "_p2"], 5),
+        ("BRACS_1{:03}", [f"_N_{number}" for number in range(30)], 5),
+        ("20x_lung{}", ["_left", "_right"], 5),
         ("患者{}", ["_A", "_B"], 2),
         ("{}", ["_1", "_2", "_3"], 5),
         ("{}", [".1", ".2"], 5),
-        ("patient{}", [f"_{number}" for number in range(30)], 5),
+        ("patient{}", [f"_{number}" for number in range(30)], 1),
     ],
 )
 def test_names_that_group(stem, tails, fewest):
@@ -58,7 +67,18 @@ def test_names_that_group(stem, tails, fewest):
         ("{}_tumor_{:03}", [2021, 2022]),
         ("batch{}_{}", range(1, 8)),
         ("center{}_slide{}", range(5)),
-        ("C{}_P{:02}", range(1, 7)),
+        ("gleason{}_slide{}", [3, 4]),
+        ("IRB{}_slide{:02}", [4471, "21-4471"]),
+        ("Subset{}_Train_{}", [1, 2, 3]),
+        ("{}_s{}", ["exp1", "stage1", "BRCA1", "BRCA2", "clinic1"]),
+        ("{}_sample{}", ["T1", "T2", "T3", "T4"]),
+        ("{}_sample{}", ["pT1", "pT2", "pT3"]),
+        ("{}_img{}", [0, 1]),
+        ("day{}_mouse{}", range(0, 42, 7)),
+        ("TMA{}_A{}", range(1, 7)),
+        ("2301{:02}_{:02}", range(5, 12)),
+        ("{:02}032023_{:02}", range(5, 12)),
+        ("case_{}_{:03}", [2021, 2022]),
         ("{}_{:02}", ["CD3", "CD8", "Ki67", "HER2", "p53", "p16"]),
         ("{}x_{}", [20, 40]),
         ("2021030{}_{}", range(1, 8)),
@@ -72,6 +92,37 @@ def test_names_that_do_not_group(form, series):
     for count in (3, 50):
         names = [form.format(first, number) for first in series for number in range(1, count + 1)]
         assert list(patients_named(names).values()) == sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("forms", "patient"),
+    [
+        (["tumor_{}", "normal_{}"], "P{:02}"),
+        (["HE_{}", "Ki67_{}", "p53_{}", "P16 {}"], "P{:02}"),
+        (["HE_{}", "Ki67_{}"], "P{}"),
+        (["left_{}", "right_{}"], "patient{:02}"),
+        (["slide2_{}", "slide3_{}"], "P{:02}"),
+        (["centre1_{}", "centre2_{}"], "P{:02}"),
+        (["HER2_{}_A", "HER2_{}_B"], "P{:02}"),
+        (["p1_{}", "p2_{}"], "case{}"),
+        (["HE_{}-A1", "Ki67_{}-A1"], "S21-1{:03}"),
+    ],
+)
+def test_a_patient_later_in_the_name(forms, patient):
+    for count in (1, 70):
+        expected = {form.format(patient.format(n)): patient.format(n) for n in range(1, count + 1) for form in forms}
+        assert patients_named(expected) == expected
+
+
+def test_a_number_before_a_patient_word_is_no_patient():
+    names = [f"C{number // 3}_P{number:02}" for number in range(30)]
+    assert list(patients_named(names).values()) == sorted(names)
+
+
+def test_five_stems_are_needed_and_those_with_one_slide_count():
+    names = ["lung1_A", "lung1_B", "lung2_A", "lung3_A", "lung4_A"]
+    assert list(patients_named(names).values()) == names
+    assert patients_named([*names, "lung5_A"])["lung1_B"] == "lung1"
 
 
 def test_hashes_do_not_group():

@@ -6,26 +6,77 @@
 __all__ = ['patients_named', 'names_patients', 'grouping_notes']
 
 # %% ../../nbs/slides/patients.ipynb #c02
-import math
 import re
 import statistics
 import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 from ..core.errors import listed
 from .listing import name_key
 
 # %% ../../nbs/slides/patients.ipynb #c05
 def _published_patient(name: str) -> str:
-    """Return the patient in a TCGA barcode or a CAMELYON17 name, or nothing."""
-    if barcode := re.match(r"TCGA-\w{2}-\w{4}(?=-)", name.upper()):
+    """Return the patient in a TCGA barcode, a GTEx sample id or a CAMELYON17 name, or nothing."""
+    if barcode := re.match(r"(TCGA-\w{2}-\w{4}|GTEX-\w{4,5})(?=-)", name.upper()):
         return barcode[0]
     node = re.fullmatch(r"(patient_\d{3})_node_\d", name.lower())
     return node[1] if node else ""
 
-# %% ../../nbs/slides/patients.ipynb #c07
+# %% ../../nbs/slides/patients.ipynb #c08
+_START, _END = r"(?<![^\W_])", r"(?![^\W_])"  # of a word, where `_` separates words too
+_WORDED = re.compile(
+    rf"{_START}(?P<word>p|pt|pat|patient|case|subject|donor|患者)[\W_]?((id|no)[\W_]*)?\d+", re.IGNORECASE
+)
+_STAIN = r"p ?(16|21|27|40|53|57|63|120|504)|(cd|ck) ?\d+|her ?2|ki ?67"
+_YEAR_AND_SERIAL = re.compile(
+    r"((19[89]|20[0-3])\d[\W_]\d{2,6}"  # 2021_07
+    r"|(0[5-9]|[1239]\d)[\W_]\d{3,6}"  # 21-007
+    r"|0\d[-.]\d{4,6})(?!\d)"  # 01-0007
+)
+
+
+def _is_doubtful(match: re.Match[str]) -> bool:
+    """Tell whether a patient word with its number could be a stain, a tumour stage, a part or a year."""
+    stain = re.fullmatch(_STAIN, match[0].lower())
+    stage = re.fullmatch(r"pT[0-4]", match[0])
+    part = re.fullmatch(r"pt?[\W_]?[0-3]", match[0].lower()) and re.search(r"\d", match.string[: match.start()])
+    year = _YEAR_AND_SERIAL.match(match.string, match.start() + len(match[0].rstrip("0123456789")))
+    return bool(stain or stage or part or year)
+
+
+def _worded_ids(names: Collection[str]) -> dict[str, str]:
+    """Return the patient word and number of each name that has them."""
+    matches = [match for name in names for match in _WORDED.finditer(name)]
+    certain = [match for match in matches if not _is_doubtful(match)]
+    words, uses = {match["word"] for match in certain}, Counter(match[0] for match in matches)
+    certain.sort(key=lambda match: len(match["word"]) == 1)  # in `p2_case7`, the whole word wins
+    matches.sort(key=lambda match: uses[match[0]])  # in `P16_P53`, the stain is the one on more slides
+    ids: dict[str, str] = {}
+    for match in (*certain, *matches):
+        if match["word"] in words:
+            ids.setdefault(match.string, match[0])
+    return ids
+
+# %% ../../nbs/slides/patients.ipynb #c11
+_ACCESSION = re.compile(
+    _START + r"([a-z]{1,3}-?(19|20)?[0-39]\d[\W_]\d{3,6}"  # S21-1234
+    r"|(19|20)\d\d[\W_]\d{3,6}"  # 2021-1234
+    r"|[a-z]{1,2}\d{3,6}-[12]\d)(?!\d)",  # H1234-21
+    re.IGNORECASE,
+)
+_BLOCK = re.compile(r"[\W_]*([a-z]{1,2}([1-9]\d?)?|[1-9][a-z]?)" + _END, re.IGNORECASE)
+
+
+def _accession_numbers(names: Collection[str]) -> dict[str, str]:
+    """Return the accession number of each name that has one."""
+    matches = [match for name in names if (match := _ACCESSION.search(name))]
+    if any(_BLOCK.match(match.string, match.end()) for match in matches):
+        return {match.string: match[0] for match in matches}
+    return {}
+
+# %% ../../nbs/slides/patients.ipynb #c14
 _NUMBER = re.compile(
     r"\d{4}([-_.])[01]\d\1[0-3]\d(?!\d)(?:[ _t-]\d\d[-_.:]\d\d[-_.:]\d\d)?"  # a date, perhaps with its time
     r"|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"  # a UUID
@@ -36,83 +87,71 @@ _NUMBER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """A name, and where its stem ends."""
-
-    name: str
-    end: int
-
-    @property
-    def stem(self) -> str:
-        """The start of the name, whatever its letter case and separators."""
-        return " ".join(re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFKC", self.name[: self.end]).casefold()))
-
-    @property
-    def tail(self) -> str:
-        return self.name[self.end :].lower()
+def _stems(name: str) -> list[str]:
+    return [name[: match.end()] for match in _NUMBER.finditer(name) if match["number"]]
 
 
-def _cuts(name: str) -> list[_Cut]:
-    return [_Cut(name, match.end()) for match in _NUMBER.finditer(name) if match["number"]]
+def _words(text: str) -> str:
+    """Spell an id so that letter case and separators make no difference."""
+    return " ".join(re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFKC", text).casefold()))
 
-# %% ../../nbs/slides/patients.ipynb #c10
-_FEW_SLIDES, _MANY_STEMS = 12, 5
-_PATIENT = r"(p|pt|pat|patient|case|subject|donor)"
-_YEAR = r"\b(19[89]|20[0-3])\d"
-_NO_PATIENTS = re.compile(  # matched against `stem|tail`
-    r"\b(batch|cent(er|re)|site|lab|hospital|scanner|cohort|study|fold|set|run|rack|tray|group|grade|class) \d+\|"
-    r"|\b((cd|ck) \d+|her 2|ki 67|p (16|40|53|63))\|"  # a stain
-    rf"|{_YEAR}\|.*\d\d"  # a year, then a serial number
-    r"|\b(0[5-9]|[1239]\d)\|[\W_]\d{3,6}(?!\d)|\b[0-39]\d\|[-.]\d{4,6}(?!\d)"  # the same with a year of two digits
-    r"|\b20[0-3]\d(0[1-9]|1[0-2])[0-3]\d\|"  # a date
-    rf"|\|(.*[\W_])?{_PATIENT}[\W_]?\d"  # the patient comes later
+# %% ../../nbs/slides/patients.ipynb #c17
+_MANY_STEMS, _FEW_SLIDES = 5, 12
+_NOT_PEOPLE = (
+    "batch|center|centre|class|clinic|cohort|day|exp|experiment|fold|gleason|grade|group|hosp|hospital|isup|lab"
+    "|rack|run|scanner|set|site|stage|study|subset|tma|tray|week"
 )
-_LETTERED = re.compile(r"([\W_]*[^\W\d_]\D*\d{0,2}\D*)?")
-_Series = Mapping[str, Collection[_Cut]]  # stem -> its names
+_DATE = r"(20[0-3]|2)\d(0[1-9]|1[0-2])[0-3]\d|[0-3]\d[0-3]\d20[0-3]\d"
 
 
-def _stems_needed(series: _Series) -> float:
-    """Return how many stems it takes to believe that those of this series are patients."""
-    cuts = [cut for group in series.values() for cut in group]
-    if all(_NO_PATIENTS.search(f"{cut.stem}|{cut.tail}") for cut in cuts) or not any(cut.tail for cut in cuts):
-        return math.inf
-    worded = all(re.search(rf"\b{_PATIENT}( id| no)?( \d+)+$", stem) for stem in series)
-    years = all(re.search(rf"{_YEAR}$", stem) for stem in series)
-    long = not years and all(re.search(r"\d{4}$", stem) for stem in series)
-    lettered = all(_LETTERED.fullmatch(cut.tail) for cut in cuts)
-    if statistics.median_low(map(len, series.values())) > _FEW_SLIDES:
-        return _MANY_STEMS if worded or long else math.inf
-    return (_MANY_STEMS, 2, 1, 1)[sum((worded, long, lettered))]
+def _counts_something_else(name: str, stem: str) -> bool:
+    """Tell whether the stem ends in the number of a batch or the like, in a stain, a date or a year."""
+    if re.search(rf"\b(({_NOT_PEOPLE}) \d+|{_STAIN}|{_DATE})$", _words(stem)):
+        return True
+    if re.search(r"(?<!\d)(19[89]|20[0-3])\d$", stem) and re.search(r"\d\d", name[len(stem) :]):
+        return True
+    return bool(_YEAR_AND_SERIAL.match(name, len(stem.rstrip("0123456789"))))
 
 
-def _grouped(cuts: Iterable[_Cut]) -> dict[str, str]:
-    """Return the patient of each of these names whose stem is one."""
-    by_form = defaultdict[str, defaultdict[str, list[_Cut]]](lambda: defaultdict(list))
-    for cut in cuts:
-        stem = cut.stem
-        by_form[re.sub(r"\d+", "#", stem)][stem].append(cut)
-    judged = [(series, _stems_needed(series)) for series in by_form.values()]
-    possible = [(series, needed) for series, needed in judged if needed < math.inf]
-    stems = sum(len(series) for series, _ in possible)  # ids such as AB12 and XY34 are one series each
-    groups = [group for series, needed in possible if stems >= needed for group in series.values()]
-    if all(len(group) == 1 for group in groups):
-        return {}
-    return {cut.name: group[0].name[: group[0].end] for group in groups for cut in group}
+def _could_be_patients(series: Mapping[str, str]) -> bool:
+    """Judge a series, which is given as the stem of each name."""
+    if all(name == stem for name, stem in series.items()):
+        return False
+    if all(_counts_something_else(name, stem) for name, stem in series.items()):
+        return False
+    slides = Counter(map(_words, series.values()))
+    return statistics.median_low(slides.values()) <= _FEW_SLIDES or all(stem[-4:].isdecimal() for stem in slides)
+
+
+def _numbered_stems(names: Collection[str], place: int) -> dict[str, str]:
+    """Return the stems that end at each name's number at `place`, as far as they are patients."""
+    by_form = defaultdict[str, dict[str, str]](dict)
+    for name in names:
+        if place < len(found := _stems(name)):
+            by_form[re.sub(r"\d+", "#", _words(found[place]))][name] = found[place]
+    # Series are counted together, since ids such as AB12 and XY34 are one series each.
+    stems = {name: stem for series in filter(_could_be_patients, by_form.values()) for name, stem in series.items()}
+    return stems if _MANY_STEMS <= len(set(map(_words, stems.values()))) < len(stems) else {}
+
+# %% ../../nbs/slides/patients.ipynb #c19
+def _spelt_alike(ids: Mapping[str, str]) -> dict[str, str]:
+    """Give each patient one spelling or, if no two slides share a patient, give each slide its name."""
+    spellings: dict[str, str] = {}
+    patients = {name: spellings.setdefault(_words(ids[name]), ids[name]) for name in sorted(ids)}
+    return patients if len(spellings) < len(ids) else {name: name for name in ids}
 
 
 def patients_named(names: Iterable[str]) -> dict[str, str]:
     """Return each slide's patient as far as the names tell, and else the slide's own name."""
     unique = sorted(set(names))
     patients = {name: patient for name in unique if (patient := _published_patient(name))}
-    cuts = {name: _cuts(name) for name in unique}
-    for place in range(4):  # the patient may follow a year or a centre
-        patients |= _grouped(
-            found[place] for name, found in cuts.items() if place < len(found) and name not in patients
-        )
+    rules: list[Callable[[Collection[str]], dict[str, str]]] = [_worded_ids, _accession_numbers]
+    rules += [partial(_numbered_stems, place=place) for place in range(4)]  # a year or a centre may come first
+    for rule in rules:
+        patients |= _spelt_alike(rule([name for name in unique if name not in patients]))
     return {name: patients.get(name, name) for name in unique}
 
-# %% ../../nbs/slides/patients.ipynb #c13
+# %% ../../nbs/slides/patients.ipynb #c22
 def names_patients(given: Mapping[str, str]) -> bool:
     """Tell whether these patients, by slide, say more than each slide's own name does."""
     return any(
