@@ -49,6 +49,8 @@ def table_of(folder):
         ({"01.svs": None}, {"01_viable.tif": MASK, "01_whole.tif": MASK}),
         ({"01.svs": None}, {"01_annotation_tumor.tif": MASK}),
         ({"01.tif": None}, {"masks/01_viable.tif": MASK}),
+        ({"data_01.svs": None}, {"mask_img_l2/data_01_l2_annotation_tumor.tif": MASK}),
+        ({"data_01.svs": None}, {"data_01_l2_annotation_tumor.tif": MASK}),
         ({"01.tif": None}, {"mask_01.png": MASK}),
         ({"01.tif": None}, {"01-Tumor Area.png": COLOURED}),
         ({"01.tif": None}, {"01_mask_v2.png": MASK}),
@@ -82,6 +84,27 @@ def test_other_slides_and_their_labels_are_not_taken_for_a_slides_labels(tmp_pat
     found, orphans = pair_files(tmp_path)
     assert {one.slide.name: one.labels for one in found} == dict.fromkeys(slides) | {"P02.tif": tmp_path / "P02.xml"}
     assert orphans == [tmp_path / name for name in lost]
+
+
+def test_label_files_that_give_way_to_a_plainer_one_are_told_so(tmp_path):
+    masks = ["01_viable.tif", "01_whole.tif", "mask_img_l2/01_l2_annotation_tumor.tif"]
+    lay_out(tmp_path, {"01.svs": None, "01.xml": OUTLINE, "mask_img_l2/02_l2.tif": MASK} | dict.fromkeys(masks, MASK))
+    said = wsilab("init", tmp_path).out
+    assert table_of(tmp_path)["labels"].tolist() == ["01.xml"]
+    assert f"one of a plainer name was used: {', '.join(masks)}." in said
+    assert "match no slide: mask_img_l2/02_l2.tif." in said
+
+
+@pytest.mark.parametrize("form", ["{split}/{kind}/1.png", "{kind}/{split}/1.png"])
+def test_slides_of_one_name_get_their_nearest_labels_and_must_be_renamed(tmp_path, form):
+    slides = [form.format(split=split, kind="images") for split in ("test", "train", "valid")]
+    masks = [form.format(split=split, kind="masks") for split in ("test", "train")]
+    lay_out(tmp_path, dict.fromkeys(slides) | dict.fromkeys(masks, MASK))
+    said = wsilab("init", tmp_path).out
+    assert table_of(tmp_path)["labels"].tolist() == [*masks, ""]
+    assert f"rename the slides that share a name, and their label files: {', '.join(slides)}." in said
+    assert "choose among" not in said
+    assert "in one split" not in said
 
 
 def test_every_file_is_used_or_listed_and_thousands_take_a_few_lines(tmp_path):
@@ -198,6 +221,26 @@ def test_a_named_folder_of_corrections_must_exist(tmp_path):
     assert "Did you mean 'fixes'?" in wsilab("check", path).err
     (tmp_path / "fixs").mkdir()
     assert Cohort.load(path)["a"].corrections_path == tmp_path / "fixs/a.geojson"
+
+
+@pytest.mark.parametrize("name", ["correction", pytest.param("Corrections", marks=on_linux), "corections"])
+def test_corrections_in_a_misspelt_default_folder_are_refused(tmp_path, name):
+    path, shape = write_cohort(tmp_path, {"a": MASK * 0}), qupath(feature("cancer", square(0, 0, 9)))
+    lay_out(tmp_path, {f"{name}/other.geojson": shape, "corrections_unused/a.geojson": shape})
+    assert not Cohort.load(path)["a"].holds("cancer")
+    lay_out(tmp_path, {f"{name}/A.json": shape})
+    for _ in ("without the default folder", "with it"):
+        with pytest.raises(WsilabError, match=f"{name} holds A.json.*add `corrections: {name}`"):
+            Cohort.load(path)
+        (tmp_path / "corrections").mkdir(exist_ok=True)
+    path.write_text(f"{YAML}corrections: {name}")
+    assert Cohort.load(path)["a"].holds("cancer")
+
+
+def test_label_files_may_lie_in_a_folder_named_like_the_corrections(tmp_path):
+    lay_out(tmp_path, {"a.tif": None, "correction/a.xml": OUTLINE, "cohort.yaml": YAML})
+    (tmp_path / "slides.csv").write_text("slide,labels\na.tif,correction/a.xml")
+    assert Cohort.load(tmp_path)["a"].corrections_path == tmp_path / "corrections/a.geojson"
 
 
 def test_a_label_file_is_not_its_own_correction(tmp_path):

@@ -7,7 +7,7 @@ __all__ = ['with_corrections']
 
 # %% ../../nbs/slides/correction_files.ipynb #c02
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
@@ -26,13 +26,42 @@ def _entries(folder: Path) -> list[Path]:
     return []
 
 
-def _folder_problems(folder: Path, told: Description) -> Iterator[str]:
-    if "corrections" not in told.model_fields_set or folder.is_dir():
+def _outline_files(folder: Path, slides: Sequence[LabelledSlide]) -> list[Path]:
+    """Return the folder's outline files, less those that are the slides' labels."""
+    files = list(filter(outlined_name, _entries(folder)))
+    labels = {one.labels_path.resolve() for one in slides if one.labels_path} if files else set()
+    return [file for file in files if file.resolve() not in labels]
+
+
+def _keys(one: LabelledSlide) -> Collection[str]:
+    """Return the names that a slide's file of corrections may have."""
+    return {name_key(one.name), name_key(file_name(one.name))}
+
+
+def _missing_folder(folder: Path, told: Description) -> Iterator[str]:
+    if folder.is_dir():
         return
     near = get_close_matches(folder.name, [path.name for path in _entries(folder.parent) if path.is_dir()], n=1)
     if near or told.corrections != Description.model_fields["corrections"].default:
         suggestion = f" Did you mean '{near[0]}'?" if near else ""
         yield f"`corrections`: there is no folder {folder}.{suggestion} If it is a new one, create it."
+
+
+def _misspelt_folders(default: Path, slides: Sequence[LabelledSlide]) -> Iterator[str]:
+    for other in _entries(default.parent):
+        name = name_key(other.name)
+        set_aside = name.startswith(default.name) and name != default.name  # as `corrections_old` is
+        if set_aside or not get_close_matches(name, [default.name], cutoff=0.85):
+            continue
+        if default.exists() and other.samefile(default):
+            continue
+        keys = {key for one in slides for key in _keys(one)}
+        if files := [file.name for file in _outline_files(other, slides) if name_key(outlined_name(file)) in keys]:
+            yield (
+                f"{other} holds {listed(files, 3)}, but corrections are read from '{default.name}'. Move the files "
+                f"there, or add `corrections: {other.name}` to cohort.yaml. If they are not to be used, rename the "
+                f"folder to '{default.name}_unused'."
+            )
 
 
 def with_corrections(
@@ -43,16 +72,16 @@ def with_corrections(
     `beside` is the folder of the `cohort.yaml` that `told` was read from.
     """
     folder = beside / told.corrections
-    files, problems = list(filter(outlined_name, _entries(folder))), list(_folder_problems(folder, told))
+    named = "corrections" in told.model_fields_set
+    problems = list(_missing_folder(folder, told) if named else _misspelt_folders(folder, slides))
+    files = _outline_files(folder, slides)
     if unreadable := [printable(file.name) for file in files if printable(file.name) != file.name]:
         problems.append(f"{folder} holds names that are not UTF-8: {listed(unreadable, 3)}. {RENAME}")
-    labels = {one.labels_path.resolve() for one in slides if one.labels_path} if files else set()
     by_name, corrected = defaultdict[str, list[Path]](list), []
     for file in files:
-        if file.resolve() not in labels:
-            by_name[name_key(outlined_name(file))].append(file)
+        by_name[name_key(outlined_name(file))].append(file)
     for one in slides:
-        own = [file for name in (one.name, file_name(one.name)) for file in by_name.pop(name_key(name), [])]
+        own = sorted(file for key in _keys(one) for file in by_name.pop(key, []))
         if len(own) > 1:
             names = listed(file.name for file in own)
             problems.append(f"{folder} holds several files for {one.name}: {names}. Merge them, or keep one.")

@@ -21,7 +21,7 @@ from ..core.tables import write_table
 from . import camelyon
 from .annotations import read_outlines
 from .legend import STUDY_CLASSES, label_key
-from .listing import RENAME, printable
+from .listing import RENAME, name_key, printable
 from .mask_file import MaskFile
 from .outlines import QUPATH_IGNORE, QUPATH_REGION
 from .outputs import EXTRACTION_FILE
@@ -118,7 +118,14 @@ def _notes(found: Sequence[Found], table: pd.DataFrame, survey: _Survey, meaning
             f"To do: no label file was found for {listed(without)}. In slides.csv give it, "
             "write `none` if the slide holds no cancer, or delete the row."
         )
-    splits = table.groupby("patient")["split"].nunique()
+    names = pd.Series([name_key(one.name) for one in found])
+    if (clashing := names.duplicated(keep=False)).any():
+        paths = table["slide"][names[clashing].sort_values(kind="stable").index]
+        yield (
+            f"To do: rename the slides that share a name, and their label files: {listed(paths)}. "
+            "Then delete cohort.yaml and slides.csv, and run `wsilab init` again."
+        )
+    splits = table[~clashing].groupby("patient")["split"].nunique()
     if (splits > 1).any():
         yield f"To do: in slides.csv, put all slides of a patient in one split: {listed(splits.index[splits > 1])}."
     yield from (f"Problem: {problem}" for problem in survey.problems)
@@ -127,8 +134,11 @@ def _notes(found: Sequence[Found], table: pd.DataFrame, survey: _Survey, meaning
 def _unused(files: Sequence[Path], found: Sequence[Found], orphans: Sequence[Path]) -> dict[Path, str]:
     """Return why each of these possible slides and label files is in no pair."""
     used, lost = {path for one in found for path in (one.slide, *one.masks, *one.outlines)}, set(orphans)
+    outranked = {path for one in found for path in one.outranked}
 
     def reason(path: Path) -> str:
+        if path in outranked:
+            return "label files of a slide for which one of a plainer name was used. To use one, give it in slides.csv"
         if path not in lost:
             return "further files of a slide that is in the table"
         if path.suffix.lower() == ".zip":

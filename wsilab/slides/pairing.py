@@ -7,7 +7,7 @@ __all__ = ['Found', 'split_named', 'pair_files']
 
 # %% ../../nbs/slides/pairing.ipynb #c02
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -31,6 +31,7 @@ class Found:
     masks: tuple[Path, ...]
     outlines: tuple[Path, ...]
     split: str
+    outranked: tuple[Path, ...] = ()  # label files that gave way to one of a plainer name
 
     @property
     def name(self) -> str:
@@ -53,8 +54,9 @@ def split_named(folder: str) -> str:
 _WORDS = r"(masks?|labels?|annotations?|outlines?|segmentations?|seg|gt|ground[ _-]?truth)"
 _ENDING = re.compile(rf"[ ._-]{_WORDS}$")
 _BEGINNING = re.compile(rf"^{_WORDS}[ ._-]")
-_LAST_WORD = re.compile(rf"[ ._-]+({_WORDS}[ ._-]?v?\d+|[^\W\d_]{{3,}})$")
-_MASK_FOLDER = re.compile(rf"(?!.*(slide|image))(.*[ ._-])?{_WORDS}")
+_LEVEL = r"(l|lv|level)[ ._-]?\d"
+_LAST_WORD = re.compile(rf"[ ._-]+({_WORDS}[ ._-]?v?\d+|{_LEVEL}[ ._-]{_WORDS}|[^\W\d_]{{3,}})$")
+_MASK_FOLDER = re.compile(rf"(?!.*(slide|image))(.*[ ._-])?{_WORDS}([ ._-](imgs?|png|tiff?|v\d+|{_LEVEL}))*")
 _SLIDE_FOLDER = re.compile(r"(.*[ ._-])?(images?|imgs?|slides?|wsis?|scans?)")
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".btf")
 
@@ -123,25 +125,35 @@ def _slides(folder: Path, images: Sequence[Path]) -> list[Path]:
     return [path for path in unmarked if path in slides and not is_mask(path)]
 
 # %% ../../nbs/slides/pairing.ipynb #c11
+def _nearest(label: Path, slides: Sequence[Path]) -> list[Path]:
+    shared = [(Counter(label.parent.parts) & Counter(slide.parent.parts)).total() for slide in slides]
+    most = max(shared)
+    return [slide for slide, count in zip(slides, shared, strict=True) if count == most]
+
+
 def pair_files(folder: Path, files: Sequence[Path] | None = None) -> tuple[list[Found], list[Path]]:
     """Return the slides with their label files, and the label files of no slide. `files` are the sifted ones."""
     files = sift_files(folder)[0] if files is None else files
     series = dict[object, Path]()
     for path in (slides := _slides(folder, [path for path in files if not outlined_name(path)])):
         series.setdefault(dicom_series(path) or path, path)
-    names, taken = {name_key(slide_name(path)) for path in series.values()}, set(slides)
-    labels, orphans = defaultdict[str, list[tuple[int, Path]]](list), []
+    by_name, taken = defaultdict[str, list[Path]](list), set(slides)
+    for path in series.values():
+        by_name[name_key(slide_name(path))].append(path)
+    labels, orphans = defaultdict[Path, list[tuple[int, Path]]](list), []
     for path in (path for path in files if path not in taken):
         spellings = list(_names(path))
-        if name := next((name for name in spellings if name in names), ""):
-            labels[name].append((2 if path.suffix.lower() == ".zip" else int(name != spellings[0]), path))
+        if name := next((name for name in spellings if name in by_name), ""):
+            for slide in _nearest(path, by_name[name]):
+                labels[slide].append((2 if path.suffix.lower() == ".zip" else int(name != spellings[0]), path))
         else:
             orphans.append(path)
     found = []
     for path in series.values():
-        ranked = labels[name_key(slide_name(path))]
+        ranked = labels[path]
         best = [file for rank, file in ranked if rank == min(ranked)[0]]
         outlines = tuple(filter(outlined_name, best))
         split = next(filter(None, map(split_named, path.relative_to(folder).parts[:-1])), "")
-        found.append(Found(path, tuple(file for file in best if file not in outlines), outlines, split))
+        masks = tuple(file for file in best if file not in outlines)
+        found.append(Found(path, masks, outlines, split, tuple(file for _, file in ranked if file not in best)))
     return found, orphans
