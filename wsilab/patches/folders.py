@@ -182,7 +182,7 @@ def _by_patient(folder: Path, table: pd.DataFrame) -> tuple[pd.DataFrame, list[s
         if len(splits := rows["split"].unique()) > 1:
             problem = f"'{patient}' has patches in {' and '.join(splits)}. Keep a patient in one split."
             if patients and len(names := rows["slide"].unique()) > 1:
-                problem += f" If {listed(names, 4)} are different people, rename them so that they do not begin alike."
+                problem += f" If {listed(names, 4)} are different people, rename them without '{patient}'."
             problems.append(problem)
     refuse(folder, problems)
     return table, list(grouping_notes(patients))
