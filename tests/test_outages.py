@@ -25,7 +25,7 @@ def write_inputs(folder):
     yaml = YAML.replace("[2]", "[2, unknown tumour]") + "unlabelled: {tissue: normal, glass: other}\n"
     write_cohort(folder / "cohort", masks, ["train", "validation", "test"], mpp=2, yaml=yaml)
     pixels = stained(masks["s2"], 2)
-    write_tiff(folder / "cohort/s2.tif", pixels, pixels[::2, ::2] // 8 * 8, mpp=2, compression="zlib")
+    write_tiff(folder / "cohort/s2.tif", pixels, pixels[::2, ::2], mpp=2, compression="zlib")
     (folder / "cohort/s2.geojson").write_text(json.dumps(CORRECTION).replace("unknown", "unknown tumour"))
     table = folder / "cohort/slides.csv"
     table.write_text(table.read_text().replace("s2_mask.png", "s2.geojson"))

@@ -23,7 +23,9 @@ from wsilab.slides.slide import slide_fingerprint
 from wsilab.studies.candidates import Candidate, model_for
 from wsilab.studies.classified import evaluate_classifier
 from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.evaluation import evaluate
+from wsilab.studies.clinical import clinical_run
+from wsilab.studies.damage import damage_notes, record_damage
+from wsilab.studies.evaluation import evaluate, load_evaluation
 from wsilab.studies.settings import ClassifierSettings
 
 AT_2 = Scale(mpp=2, downsample=1)
@@ -269,3 +271,35 @@ def test_folders_named_in_latin_1_work_or_are_refused_by_name(model, tmp_path, o
         assert (done.status, "M\\xfcller" in done.err, "is not UTF-8" in done.err) == (1, True, True), done.err
     assert wsilab("index", cohort, "--size", 32, "--downsample", 1, "--out", out / "a.parquet").status == 0
     assert wsilab("predict", model, cohort.with_name("s0.tif"), "--out", out).status == 0
+
+
+def test_a_patient_is_known_from_a_single_slides_name(tmp_path):
+    masks = {name: blobs(96, 96, seed) for seed, name in enumerate(["P01_A", "P02_A", "P01_C", "P03_A"])}
+    cohort = Cohort.load(write_cohort(tmp_path, masks, mpp=2))
+    (tmp_path / "slides.csv").write_text("slide,labels\nP01_C.tif,P01_C_mask.png\nP03_A.tif,P03_A_mask.png")
+    with pytest.raises(WsilabError, match="other slides of the patients of P01_C, so"):
+        evaluate(trained_on(cohort.only(["P01_A", "P02_A"])), Cohort.load(tmp_path), tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged tiles")
+def test_damage_is_neither_a_cancer_free_slide_nor_a_missed_lesion(tmp_path):
+    ill = np.ones((192, 512), np.uint8)
+    ill[8:184, 8:120] = ill[8:184, 392:504] = 2
+    cohort = write_cohort(tmp_path, {"ill": ill, "free": np.ones((64, 64), np.uint8), "dead": ill[:64, 128:192]}, mpp=2)
+    damage_tile(tmp_path / "dead.tif", 0)
+    for number in (6, 7, 14, 15, 22, 23):
+        damage_tile(tmp_path / "ill.tif", number)
+    evaluate(by_colour(AT_2), Cohort.load(cohort), tmp_path / "out")
+    run = clinical_run(load_evaluation(tmp_path / "out"), ".")
+    assert (run.slides, run.found.query("kind != 'false'")["called"].tolist()) == (2, [True])
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged tiles")
+def test_damage_that_tissue_detection_kept_out_of_training_is_recorded(tmp_path):
+    yaml = YAML + "unlabelled: {tissue: normal, glass: other}\n"
+    write_cohort(tmp_path, {"a": blobs(64, 64), "b": blobs(64, 64, 1)}, mpp=2, yaml=yaml)
+    (tmp_path / "slides.csv").write_text("slide,labels\na.tif,none\nb.tif,none")
+    damage_tile(tmp_path / "b.tif", 0)
+    for _ in ("detected", "from the cache"):
+        record_damage(tmp_path, pd.DataFrame({"slide": ["a"]}), (), Cohort.load(tmp_path))
+        assert damage_notes([tmp_path])[0].endswith("are: b (0).")

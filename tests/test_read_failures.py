@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -191,21 +190,22 @@ def test_a_tiff_cut_short_at_any_point(tmp_path, kind):
             open_tiff(path, blank=0)
 
 
-def test_a_garbled_tiff_raises_only_damage(tmp_path):
+def test_a_garbled_tiff_of_ours_is_damage_or_else_is_removed(tmp_path):
     content = write_tiff(path := tmp_path / "a.tif", blobs(32, 32), tile=16, compression="zstd").read_bytes()
     refused = 0
     for place in range(len(content)):
         path.write_bytes(content[:place] + b"\xff" + content[place + 1 :])
-        refused += 1
-        with suppress(DamagedError):
-            open_tiff(path, blank=0).levels[0].raster.read(0, 0, 32, 32)
-            refused -= 1
+        try:
+            open_tiff(path, blank=0).read(0, 0, 32, 32)
+        except (DamagedError, OSError) as error:
+            assert isinstance(error, DamagedError) == path.exists()
+            refused += 1
     assert refused > len(content) / 4
 
 
 def test_a_cache_entry_may_be_made_again_by_another_run(tmp_path):
     os.utime(path := write_tiff(tmp_path / "a.tif", IMAGE), (0, 0))
-    raster = open_tiff(path, blank=0).levels[0].raster
+    raster = open_tiff(path, blank=0)
     write_tiff(tmp_path / "b.tif", IMAGE).replace(path)
     assert np.array_equal(raster.read(0, 0, 384, 256), IMAGE)
 

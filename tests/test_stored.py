@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from making import TINY, blobs, options, write_cohort, wsilab
+from making import TINY, blobs, options, small_cohort, write_cohort, wsilab
 
-from wsilab import Cohort, load_model, load_study
+from wsilab import Cohort, WsilabError, load_model, load_study
 from wsilab.core.files import remove
 from wsilab.core.records import FORMAT
 from wsilab.studies.classified import load_classified
 from wsilab.studies.evaluation import evaluate
+from wsilab.studies.plan import join_study
+from wsilab.studies.settings import study_settings
 
 STORED = Path(__file__).parent / "stored"
 STUDY = [*options({**TINY, "epochs": 8}), "--distribution", "balanced", "--seeds", 1]
@@ -45,6 +47,15 @@ def test_a_stored_study_whose_labels_are_now_read_otherwise_takes_no_new_run_but
     assert (done.status, "reads the labels of s1 differently" in done.err) == (1, True)
     assert [run.name for run in (home / "study/runs").iterdir()] == ["balanced-seed-1"]
     assert wsilab("report", home / "study").status == 0
+
+
+def test_a_study_that_format_1_resampled_takes_no_new_run(tmp_path):
+    cohort, settings = Cohort.load(small_cohort(tmp_path)), study_settings({**TINY, "downsample": 1.25, "total": 12})
+    stored = join_study(cohort, settings, ["natural"], tmp_path / "out").study
+    assert join_study(cohort, settings, ["natural"], tmp_path / "out").joined
+    (tmp_path / "out/study.json").write_text(stored.model_dump_json(exclude={"reading"}))
+    with pytest.raises(WsilabError, match="resamples s0, s1"):
+        join_study(cohort, settings, ["natural"], tmp_path / "out")
 
 
 def test_a_stored_model_gives_its_stored_scores(home):

@@ -236,7 +236,7 @@ def test_exports_read_back_as_the_prediction(tmp_path, origin, downsample):
         assert len(tiff.series[0].levels) > 1
         assert np.array_equal(tiff.asarray() > 127, predicted)
     assert lab.Slide(tmp_path / "out/a.probability.ome.tif").mpp == 0.5 * downsample
-    assert len(list((tmp_path / "out").iterdir())) == 5
+    assert len(list((tmp_path / "out").iterdir())) == 6
 
 
 def test_no_save_or_undo_loses_other_work(tmp_path):

@@ -21,6 +21,7 @@ from .files import write_text, writing
 
 # %% ../../nbs/core/records.ipynb #c03
 FORMAT = 1
+_REMEDY = "Restore it from a copy, or delete it and any scores.parquet of its run, and repeat the command that made it."
 READING = 2  # raise it when the same files come to give other pixels or labels, so that work on them is done again
 
 
@@ -43,7 +44,7 @@ class Record(BaseModel):
             check_format(Record.model_validate_json(stored).format, source)
             return cls.model_validate_json(stored)
         except ValidationError as cause:
-            raise DamagedError(f"{source} is damaged, or wsilab did not write it.") from cause
+            raise DamagedError(f"{source} is damaged, or wsilab did not write it. {_REMEDY}") from cause
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -69,4 +70,4 @@ def saved_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
             check_format(int(saved["format"]), path)
             yield saved
     except (BadZipFile, KeyError, EOFError, zlib.error) as cause:
-        raise DamagedError(f"{path} is damaged, or wsilab did not write it.") from cause
+        raise DamagedError(f"{path} is damaged, or wsilab did not write it. {_REMEDY}") from cause

@@ -166,7 +166,7 @@ def predict_slide(
             maxworkers=1,
             **layout,
         )
-        stored = open_tiff(both, blank=0).levels[0].raster
+        stored = open_tiff(both, blank=0)
         classes, cancer = stored.channel(0, fill=UNKNOWN), stored.channel(1, fill=0)
         palette = colour_table(model.card.classes).T.astype(np.uint16) * 257
         meaning = {"classes": model.card.classes, "unknown": UNKNOWN, "downsample": tiling.downsample}

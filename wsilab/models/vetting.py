@@ -36,7 +36,7 @@ def _accepted() -> set[tuple[str | None, str]]:
             if isinstance(kind, type) and kind.__module__.startswith(f"keras.src.{package}."):
                 accepted.add((f"keras.{package}", name))
     for kind in _subclasses(keras.Operation):
-        if kind.__module__ in ("keras.src.ops.numpy", "keras.src.ops.nn", "keras.src.ops.image", "keras.src.ops.core"):
+        if kind.__module__.removeprefix("keras.src.ops.") in ("numpy", "math", "nn", "image", "core"):
             accepted.add((kind.__module__, kind.__name__))
     return accepted - {("keras.layers", name) for name in _UNSAFE_LAYERS}
 

@@ -105,10 +105,25 @@ def write_detections(folder: Path, name: str, detections: pd.DataFrame) -> None:
             detections.to_csv(partial, header=header, index=False)
 
 
+def _on_damage(lesions: Lesions, coarse: CoarseMap) -> NDArray[np.bool_]:
+    """Tell, for each lesion, whether damage hid all its cancer from the model."""
+    rows, columns = np.nonzero(lesions.numbers)
+    cells = tuple(
+        np.minimum((places + 0.5) * lesions.downsample / coarse.downsample, length - 1).astype(int)
+        for places, length in zip((rows, columns), coarse.called.shape, strict=True)
+    )
+    unread, seen = (
+        np.bincount(lesions.numbers[rows, columns], marks[cells], len(lesions.sizes) + 1)[1:]
+        for marks in (coarse.called == UNKNOWN, coarse.truth == CANCER)
+    )
+    return (unread > 0) & (seen == 0)
+
+
 def match(lesions: Lesions, detections: pd.DataFrame, coarse: CoarseMap) -> pd.DataFrame:
     """Return a row for each lesion and each false detection: its `kind`, best `score`, and whether it was `called`.
 
-    A lesion without a hit has no score. A detection where the truth is unknown is not counted.
+    A lesion without a hit has no score. A detection where the truth is unknown is not counted, and nor is a lesion
+    that lies on damaged tiles.
     """
     x, y, scores = (detections[name].to_numpy() for name in ("x", "y", "score"))
     hit, best = lesions.at(x, y), np.full(len(lesions.sizes) + 1, np.nan)
@@ -119,13 +134,14 @@ def match(lesions: Lesions, detections: pd.DataFrame, coarse: CoarseMap) -> pd.D
         called[lesions.at(across, np.full(len(across), (row + 0.5) * coarse.downsample))] = True
     cells = (y // coarse.downsample).astype(int), (x // coarse.downsample).astype(int)
     false = (hit == 0) & (coarse.truth[cells] != UNKNOWN)
-    return pd.DataFrame(
+    found = pd.DataFrame(
         {
             "kind": pd.array([*lesions.sizes, *["false"] * false.sum()], dtype="str"),
             "score": np.r_[best[1:], scores[false]],
             "called": np.r_[called[1:], coarse.called[cells][false] == CANCER],
         }
     )
+    return found.drop(np.flatnonzero(_on_damage(lesions, coarse))).reset_index(drop=True)
 
 # %% ../../nbs/scoring/lesions.ipynb #c12
 class Longest:

@@ -12,6 +12,7 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -253,7 +254,12 @@ def still_there(path: Path, fingerprints: Mapping[str, str]) -> Cohort | None:
         cohort = read_cohort(path)[0]
     except WsilabError:
         return None
-    return cohort.only([one.name for one in cohort if slide_fingerprint(one.path) == fingerprints.get(one.name)])
+    names = []
+    for one in cohort:
+        with suppress(WsilabError):  # a slide that we refuse is as good as gone
+            if one.name in fingerprints and slide_fingerprint(one.slide.path) == fingerprints[one.name]:
+                names.append(one.name)
+    return cohort.only(names)
 
 # %% ../../nbs/slides/cohort.ipynb #c11
 def as_cohort(cohort: Cohort | str | os.PathLike[str]) -> Cohort:

@@ -24,6 +24,7 @@ from ..core.files import digest, write_text
 from ..core.locks import locked
 from .labelled import LabelledSlide
 from .pairing import split_named
+from .patients import patient_in_name
 from .slide import Slide, slide_fingerprint
 
 # %% ../../nbs/slides/identity.ipynb #c04
@@ -83,8 +84,9 @@ class Fingerprints(NamedTuple):
     @staticmethod
     def of(labelled: LabelledSlide) -> "Fingerprints":
         """Take a slide's fingerprints. A patient who is only the slide's own name has none."""
-        path, named = labelled.path, labelled.patient != labelled.name
-        patient = patient_fingerprint(labelled.patient, path.parent) if named else ""
+        path, name = labelled.path, labelled.name
+        known = patient_in_name(name) if labelled.patient == name else labelled.patient
+        patient = patient_fingerprint(known, path.parent) if known else ""
         return Fingerprints(slide_fingerprint(path), pixel_fingerprint(path), patient)
 
 

@@ -211,6 +211,11 @@ class Slide:
             for column in starts:
                 yield round(column * downsample), round(row * downsample), band[:, column - starts[0] :][:, :size]
 
+    def is_resampled_at(self, downsample: float) -> bool:
+        """Tell whether this scale takes a filter, because it is no whole multiple of a stored level."""
+        level = max((stored for stored in self.downsamples if stored <= downsample), default=1)
+        return not (downsample / level).is_integer()
+
     def fitting(self, side: int) -> int:
         """Return the smallest downsample, a power of two, at which the slide is at most `side` pixels long."""
         return 1 << max(0, math.ceil(math.log2(max(self.size) / side)))

@@ -26,15 +26,27 @@ from .source import Source
 from .tiff import read_tiff
 
 # %% ../../nbs/slides/stored.ipynb #c05
-def open_tiff(path: Path, blank: int) -> Stored:
-    """Open a TIFF that we wrote, whose empty tiles read as `blank`. One that is not whole raises `DamagedError`."""
+def open_tiff(path: Path, blank: int) -> Raster:
+    """Open a TIFF that we wrote and can write again, whose empty tiles read as `blank`.
+
+    One that is not whole raises `DamagedError`. A tile that proves damaged later removes the file and fails the work.
+    """
     try:
         stored = read_tiff(Source(path, rewritable=True), blank)
     except WsilabError as problem:
         raise DamagedError(str(problem)) from problem
     if stored.unfamiliar:
         raise DamagedError(f"{path} is damaged: it {stored.unfamiliar}.")
-    return stored
+    raster = stored.levels[0].raster
+
+    def make(along: int, down: int) -> Pixels:
+        try:
+            return raster.make(along, down)
+        except DamagedError as damage:  # the slide itself is whole, so this must not count against it
+            path.unlink(missing_ok=True)
+            raise OSError(f"wsilab's own file {path} was damaged, and is now removed. Try again.") from damage
+
+    return replace(raster, make=make)
 
 # %% ../../nbs/slides/stored.ipynb #c07
 _RETILE_PIECE, _RETILE_WIDTH = 2**22, 8192
@@ -81,22 +93,13 @@ def _retiled(source: Source, raster: Raster) -> Raster:
     path = cache_path("tiles", name)
 
     def read(path: Path) -> Raster:
-        copy = open_tiff(path, blank=0).levels[0].raster
+        copy = open_tiff(path, blank=0)
         if (copy.size, copy.fill.shape, copy.fill.dtype) != (raster.size, raster.fill.shape, raster.fill.dtype):
             raise DamagedError(f"{path} is damaged: it is no copy of {source.path}.")
         return copy
 
     with locked(path.with_suffix(".lock")):  # many runs may start at once
-        copy = cached("tiles", name, partial(_write_tiles, raster), read)
-
-    def make(along: int, down: int) -> Pixels:
-        try:
-            return copy.make(along, down)
-        except DamagedError as damage:  # the original is whole, so this must not count against it
-            path.unlink(missing_ok=True)
-            raise OSError(f"The cached copy of {source.path} was damaged, and is now removed. Try again.") from damage
-
-    return replace(copy, make=make)
+        return cached("tiles", name, partial(_write_tiles, raster), read)
 
 
 def image_kind(path: Path) -> str | None:

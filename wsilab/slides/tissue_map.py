@@ -14,7 +14,7 @@ import tifffile
 
 from ..core.cache import cached
 from ..core.errors import WsilabError
-from ..core.files import digest, writing
+from ..core.files import digest, write_text, writing
 from . import tissue
 from .detection import TILE, detect_tissue
 from .glass import DetectionError
@@ -51,13 +51,20 @@ class TissueMap:
                 f"{slide.path}: tissue detection cannot be trusted, because {cause}. In a cohort, give it a mask that "
                 "covers the glass too, or set `unlabelled: unknown`, or leave it out. To predict, use --keep-glass."
             ) from cause
+        if slide.damage_seen:
+            write_text(path.with_suffix(".damaged"), "")
         shape = slide.size_at(self.downsample)[::-1]
         with writing(path) as unfinished:
             tifffile.imwrite(unfinished, iter(tiles), shape=shape, dtype="u1", tile=(TILE, TILE), compression="zstd")
 
     @staticmethod
     def _read(path: Path) -> tuple[Path, Raster]:
-        return path, open_tiff(path, blank=GLASS).levels[0].raster
+        return path, open_tiff(path, blank=GLASS)
+
+    @property
+    def damaged(self) -> bool:
+        """Whether the slide had damaged tiles, which are unknown here, when its tissue was detected."""
+        return self.path.with_suffix(".damaged").exists()
 
     def at(self, xs: Points, ys: Points) -> ClassMap:
         """Return what lies where ascending level-0 `xs` and `ys` cross."""

@@ -99,7 +99,9 @@ def model_for(plan: ClassifierPlan, best: Candidate) -> Model:
 
 def store_training(out: Path, plan: ClassifierPlan, best: Candidate, histories: list[pd.DataFrame]) -> None:
     """Write each network's history, and every patch with its split and whether the kept network trained on it."""
-    record_damage(out, best.patches, best.damaged)
+    held_out = set(plan.patches.loc[plan.patches["split"] != "train", "slide"])
+    training = [one for one in plan.source.cohort or () if one.name not in held_out and one.split in ("", "train")]
+    record_damage(out, best.patches, best.damaged, training)
     history = pd.concat(histories)
     write_table(out / "history.csv", history.assign(kept=history["network"] == best.number))
     patches = plan.patches.drop(columns=["fingerprint", "slide_fingerprint"])

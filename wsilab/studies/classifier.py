@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.errors import WsilabError, listed
 from ..core.files import digest, fingerprint
 from ..core.locks import claimed_by_another, locked
-from ..core.records import Record
+from ..core.records import READING, Record
 from ..core.tables import table_digest
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..patches.splitting import HELD_OUT, hold_out_patients
@@ -24,7 +24,14 @@ from ..slides.checks import checked_cohort
 from ..slides.enlarging import check_held_out_scale
 from ..slides.outputs import CLASSIFIER_FILE
 from ..slides.table import SPLITS
-from .folder import SlideFacts, changed_slides, check_free, is_trained, refuse_changes
+from wsilab.studies.folder import (
+    SlideFacts,
+    changed_slides,
+    check_free,
+    is_trained,
+    refuse_changes,
+    resampled_otherwise,
+)
 from .provenance import PROVENANCE_FILE
 from .settings import ClassifierSettings, changed_settings
 
@@ -41,6 +48,7 @@ class Classifier(Record):
     patches: str  # a hash
     counts: dict[str, dict[str, int]]  # class -> split -> patches
     notes: tuple[str, ...]
+    reading: int = 1  # the `READING` of the wsilab that began it
 
     @property
     def identity(self) -> str:
@@ -173,13 +181,18 @@ def _changes(asked: ClassifierSettings, record: Classifier, stored: Classifier) 
     return [f"The number of patches of {listed(names)} changed." if names else "The patches or their splits changed."]
 
 
-def _join(asked: ClassifierSettings, record: Classifier, out: Path) -> Classifier:
+def _join(
+    asked: ClassifierSettings, record: Classifier, source: Source, patches: pd.DataFrame, out: Path
+) -> Classifier:
     with locked(out / ".lock"):
         stored = Classifier.load(out / CLASSIFIER_FILE) if (out / CLASSIFIER_FILE).exists() else None
         if stored and (any(out.glob("state-*.npz")) or is_trained(out) or claimed_by_another(out)):
-            refuse_changes(out, "classifier", _changes(asked, record, stored))
+            resampled = resampled_otherwise(stored.reading, source.cohort, source.scale)
+            refuse_changes(out, "classifier", [*_changes(asked, record, stored), *resampled])
             settings = stored.settings.model_copy(update={"weights": asked.weights})
             return stored.model_copy(update={"settings": settings})
+        used = {name: source.slide_mpps.get(name) for name in patches["slide"].unique()}
+        check_held_out_scale(used, patches.loc[patches["split"] == "train", "slide"].unique(), source.scale.mpp)
         (out / PROVENANCE_FILE).unlink(missing_ok=True)
         record.save(out / CLASSIFIER_FILE)
         return record
@@ -190,10 +203,6 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
     check_free(out, CLASSIFIER_FILE)
     source = _source(path, settings)
     patches, copies = _patches(source, settings.method)
-    if not (out / CLASSIFIER_FILE).exists():
-        training = patches.loc[patches["split"] == "train", "slide"].unique()
-        used = {name: source.slide_mpps.get(name) for name in patches["slide"].unique()}
-        check_held_out_scale(used, training, source.scale.mpp)
     counts, weights = _counts(source, patches), Path(settings.weights).expanduser()
     record = Classifier(
         settings=settings.model_copy(update={"size": source.size}).settled(),
@@ -202,5 +211,7 @@ def plan_classifier(path: Path, settings: ClassifierSettings, out: Path) -> Clas
         patches=digest(table_digest(patches), source.scale.mpp),
         counts=counts.to_dict("index"),
         notes=tuple(_notes(source, counts, copies)),
+        reading=READING,
     )
-    return ClassifierPlan(_join(settings, record, out), source, patches, tuple(counts.index[counts["train"] > 0]))
+    joined = _join(settings, record, source, patches, out)
+    return ClassifierPlan(joined, source, patches, tuple(counts.index[counts["train"] > 0]))

@@ -31,8 +31,12 @@ class ClinicalRun:
 
 
 def fully_annotated(results: Results[Scored]) -> list[str]:
-    """Name the test slides on which everything that is not labelled cancer is known not to be."""
-    return [name for name in results.tested if results.facts.slides[name].complete]
+    """Name the test slides on which everything that is not labelled cancer is known not to be.
+
+    A slide that is mostly damaged is not among them, or it would count as one on which nothing was found.
+    """
+    damage = results.damage
+    return [name for name in results.tested if results.facts.slides[name].complete and damage.get(name, 0) <= 0.5]
 
 
 def clinical_run(results: Results[Scored], run: str) -> ClinicalRun:

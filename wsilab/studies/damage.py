@@ -14,32 +14,39 @@ import pandas as pd
 
 from ..core.errors import listed
 from ..core.records import Record
+from ..slides.labelled import LabelledSlide
 
 # %% ../../nbs/studies/damage.ipynb #c03
 DAMAGE_FILE = "damage.json"
 
 
 class TrainingDamage(Record):
-    """How many training patches of each slide touch a damaged tile. Slides with none are left out."""
+    """The training slides that are known to be damaged, each with how many of the run's patches touch the damage."""
 
     patches: dict[str, int]
 
 
-def record_damage(folder: Path, patches: pd.DataFrame, damaged: Collection[int]) -> None:
-    """Store, in a run's folder, the slides of those rows of `patches` whose numbers are in `damaged`."""
-    TrainingDamage(patches=Counter(patches["slide"].iloc[sorted(damaged)])).save(folder / DAMAGE_FILE)
+def record_damage(
+    folder: Path, patches: pd.DataFrame, damaged: Collection[int], slides: Iterable[LabelledSlide]
+) -> None:
+    """Store, in a run's folder, the slides of those rows of `patches` whose numbers are in `damaged`.
+
+    Where tissue detection met damage on one of the training `slides`, no patch may have been drawn there at all.
+    """
+    avoided = {one.name: 0 for one in slides if one.tissue_map and one.tissue_map.damaged}
+    TrainingDamage(patches=avoided | Counter(patches["slide"].iloc[sorted(damaged)])).save(folder / DAMAGE_FILE)
 
 
 def damage_notes(folders: Iterable[Path]) -> list[str]:
     """Return what a report must say of the damage that these runs met in training."""
-    most = Counter[str]()
-    for folder in folders:
-        if (folder / DAMAGE_FILE).exists():
-            most |= Counter(TrainingDamage.load(folder / DAMAGE_FILE).patches)
+    most = dict[str, int]()
+    for path in filter(Path.exists, (folder / DAMAGE_FILE for folder in folders)):
+        for name, count in TrainingDamage.load(path).patches.items():
+            most[name] = max(count, most.get(name, 0))
     if not most:
         return []
-    slides = listed(f"{name} ({count:,})" for name, count in most.most_common())
+    slides = listed(f"{name} ({count:,})" for name, count in sorted(most.items()))
     return [
-        f"Some training patches lie on damaged tiles, and what is damaged was not learnt from. The slides, with the "
-        f"most such patches in one run, are: {slides}."
+        "Some training slides have damaged tiles, and nothing was learnt from those. The slides, with the most patches "
+        f"that touched the damage in one run, are: {slides}."
     ]

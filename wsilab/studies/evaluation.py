@@ -72,6 +72,12 @@ def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -
         return _score(model, tested, started, out)
 
 
+def _subject(evaluation: Evaluation, reading: int) -> object:
+    """Return what makes two evaluations the same. Under another `reading`, labels and patients may have changed."""
+    slides = {name: one if reading == READING else one.pixels for name, one in evaluation.slides.items()}
+    return evaluation.model, evaluation.precision, evaluation.scale, slides
+
+
 def _is_current(stored: Evaluation, out: Path) -> bool:
     """Tell whether an evaluation is finished and would come out the same. A damaged slide may have been mended."""
     finished = stored.metrics and all((out / name).exists() for name in (SCORES_FILE, SCORING_FILE, "metrics.json"))
@@ -84,8 +90,8 @@ def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> di
     from wsilab.models.prediction import score_slides  # here, so that a report loads no TensorFlow
 
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
-    differs = any(getattr(before, fact) != getattr(started, fact) for fact in ("model", "precision", "scale", "slides"))
-    refuse_changes(out, "evaluation", ["The model, its precision, its scale or the slides differ."] * differs)
+    if _subject(before, before.reading) != _subject(started, before.reading):
+        refuse_changes(out, "evaluation", ["The model, its precision, its scale or the slides differ."])
     if _is_current(before, out):
         before.model_copy(update={"cohort": started.cohort}).save(out / EVALUATION_FILE)
         return before.metrics

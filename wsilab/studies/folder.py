@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['RESULT_FILE', 'ERROR_FILE', 'STATE_FILE', 'MODEL_FILE', 'SlideFacts', 'Scored', 'Study', 'Result', 'is_trained',
-           'is_finished', 'changed_slides', 'corrected_note', 'run_folder', 'check_free', 'refuse_changes']
+           'is_finished', 'changed_slides', 'resampled_otherwise', 'corrected_note', 'run_folder', 'check_free',
+           'refuse_changes']
 
 # %% ../../nbs/studies/folder.ipynb #c02
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from ..core.files import digest, require_utf8
 from ..core.records import Record
 from ..patches.sampling import Arm
 from ..scoring.stored import SCORES_FILE
+from ..slides.cohort import Cohort, Scale
 from ..slides.labelled import LabelledSlide
 from ..slides.outputs import CLASSIFIER_FILE, DETECTIONS, EVALUATION_FILE, HEADED_DETECTIONS, STUDY_FILE
 from .settings import Settings
@@ -71,6 +73,7 @@ class Study(Scored):
     mpp: float | None  # of an output pixel
     patches: dict[str, dict[str, int]]  # split -> category -> patches
     pixels: dict[str, tuple[int, ...]]  # slide -> output pixels of each class
+    reading: int = 1  # the `READING` of the wsilab that began it
 
     @property
     def identity(self) -> str:
@@ -114,6 +117,13 @@ def changed_slides(now: Mapping[str, SlideFacts], then: Mapping[str, SlideFacts]
     for fact, words in _FACTS.items():
         if changed := [name for name in now if name in then and getattr(now[name], fact) != getattr(then[name], fact)]:
             yield f"The {words} of {listed(changed)} changed."
+
+
+def resampled_otherwise(reading: int, cohort: Cohort | None, scale: Scale) -> Iterator[str]:
+    """Name the slides whose pixels at `scale` are not those that work begun under an earlier `reading` saw."""
+    slides = [one.slide for one in cohort or ()] if reading < 2 else []
+    if resampled := [slide.name for slide in slides if slide.is_resampled_at(scale.of(slide))]:
+        yield f"This version of wsilab resamples {listed(resampled)} with a sharper filter."
 
 
 def corrected_note(tested: Sequence[str]) -> list[str]:

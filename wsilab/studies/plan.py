@@ -21,6 +21,7 @@ import pandas as pd
 from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.files import relative
 from ..core.locks import locked
+from ..core.records import READING
 from ..patches.cuts import cut_patients, without_annotation
 from ..patches.dataset import Dataset
 from ..patches.index import CATEGORIES, class_pixels, index_patches
@@ -32,7 +33,7 @@ from ..slides.enlarging import check_held_out_scale
 from ..slides.legend import STUDY_CLASSES
 from ..slides.outputs import STUDY_FILE
 from ..slides.table import SPLITS
-from .folder import SlideFacts, Study, changed_slides, check_free, refuse_changes
+from .folder import SlideFacts, Study, changed_slides, check_free, refuse_changes, resampled_otherwise
 from .settings import DEFAULT_MPP, Settings, changed_settings, study_settings
 
 # %% ../../nbs/studies/plan.ipynb #c05
@@ -182,9 +183,8 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     slides = {labelled.name: SlideFacts.of(labelled) for labelled in cohort}
     stored = Study.load(out / STUDY_FILE) if (out / STUDY_FILE).exists() else None
     if stored:
-        refuse_changes(
-            out, "study", [*changed_settings(settings, stored.settings), *changed_slides(slides, stored.slides)]
-        )
+        changes = [*changed_settings(settings, stored.settings), *changed_slides(slides, stored.slides)]
+        refuse_changes(out, "study", [*changes, *resampled_otherwise(stored.reading, cohort, cohort.scale(downsample))])
     size, stride = settings.size, settings.stride or settings.size // 2
     index = index_patches(cohort, size=size, stride=stride, downsample=downsample)
     pixels = class_pixels(cohort, size=size, stride=stride, downsample=downsample)
@@ -215,6 +215,7 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
         mpp=cohort.scale(downsample).mpp,
         patches=patches.to_dict("index"),
         pixels=pixels.T.to_dict("list"),
+        reading=READING,
     )
     return Plan(study, cohort, index)
 

@@ -191,7 +191,7 @@ def predict_once(model: "Model", slide: Slide, out: Path, options: Options, draw
             model=model.fingerprint,
             work=work,
             files={file: fingerprint(out / file) for file in prediction_files(out, name)},
-            mpp=(slide.mpp or math.nan) * model.card.scale.of(slide),
+            mpp=round((slide.mpp or math.nan) * model.card.scale.of(slide), 6),
             slide_mpp=slide.mpp or math.nan,
             summary=summary,
             score=score,

@@ -86,7 +86,7 @@ def preview(plan: Plan, distributions: Sequence[str], seeds: Sequence[int]) -> s
     lines += [f"Note: {note}" for note in plan.cohort.notes]
     empty = plan.slides("train").keys() - set(plan.training["slide"].unique())
     if empty:
-        lines.append(f"Note: too small or too little labelled to give a patch: {listed(sorted(empty))}.")
+        lines.append(f"Note: too small, too little labelled or too damaged to give a patch: {listed(sorted(empty))}.")
     return "\n".join([*lines, *(f"Note: {caution}" for caution in cautions(study, arms))]).strip()
 
 

@@ -84,6 +84,7 @@ class Results(Generic[Facts]):
         """Return a run's coarse map of a validation or test slide."""
         return CoarseMap.load(self.folder / run / "maps" / f"{file_name(slide)}.npz")
 
+    @cached_property
     def damage(self) -> dict[str, float]:
         """Return the largest share of each damaged held-out slide's labelled pixels that a run could not score."""
         runs = [Scoring.load(self.folder / run / SCORING_FILE).slides for run in self.runs["folder"]]
@@ -132,11 +133,8 @@ class Results(Generic[Facts]):
     @cached_property
     def slides(self) -> dict[str, LabelledSlide]:
         """The test slides that are still where they were, unchanged, and in a form that we read."""
-        prints, slides = {name: self.facts.slides[name].pixels for name in self.tested}, {}
-        for one in still_there(self.folder.resolve() / self.facts.cohort, prints) or ():
-            with suppress(WsilabError):
-                slides[one.slide.name] = one
-        return slides
+        prints = {name: self.facts.slides[name].pixels for name in self.tested}
+        return {one.name: one for one in still_there(self.folder.resolve() / self.facts.cohort, prints) or ()}
 
 # %% ../../nbs/studies/results.ipynb #c05
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -105,7 +105,7 @@ class Run:
         )
         write_table(self.folder / "patches.parquet", self.patches)
         write_table(self.folder / "history.csv", history)
-        record_damage(self.folder, self.patches, damaged)
+        record_damage(self.folder, self.patches, damaged, training)
         model = Model(in_float32(trained), card)
         model.save(self.folder / MODEL_FILE)
         return model

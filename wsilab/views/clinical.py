@@ -47,10 +47,12 @@ def _plot_reliability(counts: pd.DataFrame, arm: str, colour: str, ax: Axes) -> 
 
 def _left_out(results: Results[Scored], figures: pd.DataFrame) -> list[str]:
     full = fully_annotated(results)
-    partly = [name for name in results.tested if name not in full]
+    partly = [name for name in results.tested if not results.facts.slides[name].complete]
+    damaged = [name for name in results.tested if name not in full and name not in partly]
     scaled = all(results.facts.slides[name].mpp for name in full)
     reasons = {
         f"Only partly annotated, and left out of all but the reliability diagram: {listed(partly)}.": partly,
+        f"Mostly damaged, and left out of all but the reliability diagram: {listed(damaged)}.": damaged,
         "FROC, the sizes of lesions and areas are left out: the slides state no µm/px.": not scaled,
         "FROC is left out: there is no lesion larger than isolated tumour cells.": full
         and scaled

@@ -52,7 +52,7 @@ def show_notes(page: Page, results: Results[Scored]) -> None:
         page.note(GENERATED)
     for note in corrected_note([name for name in results.tested if results.facts.slides[name].corrected]):
         page.note(note)
-    if damage := [f"{name} ({share:.1%})" for name, share in results.damage().items()]:
+    if damage := [f"{name} ({share:.1%})" for name, share in results.damage.items()]:
         page.note(f"Part of what is labelled lies on damaged tiles, and is not scored: {listed(damage)}.")
     for note in damage_notes(results.folder / run for run in results.runs["folder"]):
         page.note(note)
