@@ -23,7 +23,7 @@ _STEPS = 128
 
 
 def drawn_weights(count: int, stream: int) -> NDArray[np.float64]:
-    """Return a row of ones, and then how often each of `count` things is taken in each draw. Always the same."""
+    """Return a row of ones, then how often each of `count` things is in each bootstrap resample, with a fixed seed."""
     taken = np.random.default_rng([count, stream]).multinomial(count, np.full(count, 1 / count), DRAWS)
     return np.vstack([np.ones(count), taken])
 
@@ -37,7 +37,7 @@ def _steps(scores: NDArray[Any]) -> NDArray[Any]:
 
 
 class Patients:
-    """The draws of these patients. Every run meets the same ones, so runs can be compared draw by draw."""
+    """A bootstrap over patients. Every run gets the same resamples, so runs can be compared in pairs."""
 
     def __init__(self, names: Sequence[str], stream: int = 0) -> None:
         self._names, self._weights = pd.Index(sorted(set(names))), drawn_weights(len(set(names)), stream)

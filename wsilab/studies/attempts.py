@@ -25,7 +25,8 @@ def begin(folder: Path, provenance: Provenance) -> None:
     attempt = Attempt.now(keras.backend.backend(), gpu.name if gpu else None, uses_onednn())
     provenance.begin(folder, attempt)
     remove(folder, "**/.partial-*", ERROR_FILE)
-    print(f"Running on {attempt.gpu or attempt.processor}, {attempt.threads} thread{'s' * (attempt.threads > 1)}.")
+    threads = "1 thread" if attempt.threads == 1 else f"{attempt.threads} threads"
+    print(f"Running on {attempt.gpu or attempt.processor}, {threads}.")
     if not gpu and gpus():
         warnings.warn(f"{attempt.backend} cannot use this machine's GPU. Install wsilab's `gpu` extra.", stacklevel=1)
     if precision == "bfloat16" and not has_bfloat16(gpu):

@@ -53,8 +53,8 @@ def start_classifier(plan: ClassifierPlan, out: Path) -> None:
     """Claim `out`, and record the attempt unless the classifier is finished."""
     claim(out)
     record = plan.record
-    replaced = Classifier.load(out / CLASSIFIER_FILE).identity != record.identity
-    refuse_changes(out, "classifier", ["Another command has just started it with other settings."] * replaced)
+    if Classifier.load(out / CLASSIFIER_FILE).identity != record.identity:
+        refuse_changes(out, "classifier", ["Another command has just started it with other settings."])
     if not is_finished(out, CLASSIFIED_FILE):
         slides = {name: (one.pixels, one.labels) for name, one in record.slides.items()}
         settings = {**record.settings.model_dump(), "weights": record.weights}

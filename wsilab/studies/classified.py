@@ -131,7 +131,8 @@ def score_patches(
     write_json(out / "metrics.json", {"split": split, **figures[split], **figures})
     tested = set(scores.loc[scores["split"] == "test", "slide"].unique())
     notes = [*notes, *corrected_note([name for name in source.corrected if name in tested])]
-    notes += [f"It predicted in {model.precision}."] * (model.precision != "float32")
+    if model.precision != "float32":
+        notes.append(f"It predicted in {model.precision}.")
     generated = source.generated or model.card.generated
     Classified(
         classes=classes,
@@ -226,8 +227,8 @@ def evaluate_classifier(
         if (out / CLASSIFIED_FILE).exists():
             before = Classified.load(out / CLASSIFIED_FILE)
             now = model.fingerprint, model.precision, table_digest(patches)
-            differs = (before.model, before.precision, before.patches) != now
-            refuse_changes(out, "evaluation", ["The model, its precision or the patches differ."] * differs)
+            if (before.model, before.precision, before.patches) != now:
+                refuse_changes(out, "evaluation", ["The model, its precision or the patches differ."])
         return score_patches(model, source, patches, out, notes)
 
 # %% ../../nbs/studies/classified.ipynb #c06

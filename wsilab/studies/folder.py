@@ -128,7 +128,9 @@ def resampled_otherwise(reading: int, cohort: Cohort | None, scale: Scale) -> It
 
 def corrected_note(tested: Sequence[str]) -> list[str]:
     """Return what every report must say if these test slides' labels were corrected."""
-    return [f"The labels of test slides were corrected: {listed(tested)}. That can flatter a model."] * bool(tested)
+    if not tested:
+        return []
+    return [f"The labels of test slides were corrected: {listed(tested)}. That can flatter a model."]
 
 
 def run_folder(out: Path, distribution: str, seed: int) -> Path:

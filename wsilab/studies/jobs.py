@@ -26,7 +26,7 @@ from .board import Board
 # %% ../../nbs/studies/jobs.ipynb #c04
 @dataclass(frozen=True)
 class Link:
-    """A job's ties to its place: where its lines go, whether it should stop, and what its process may use."""
+    """How a running job reports progress and learns that it should stop, and its process's environment variables."""
 
     say: Callable[[str], None]
     stopped: Callable[[], bool] = bool

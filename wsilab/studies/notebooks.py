@@ -49,7 +49,8 @@ def _kernel_manager(link: Link, private: str) -> type[AsyncKernelManager]:
 
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             orphaned = f"--IPKernelApp.code_to_run=import os; os.getppid() == {os.getpid()} or os._exit(1)"
-            options["extra_arguments"] = [*options.get("extra_arguments", ()), *[orphaned] * posix]
+            if posix:
+                options["extra_arguments"] = [*options.get("extra_arguments", ()), orphaned]
             # The kernel's own streams only repeat what the notebook gets.
             await super().start_kernel(
                 **options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=link.environment

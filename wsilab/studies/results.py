@@ -102,7 +102,7 @@ class Results(Generic[Facts]):
 
     @cached_property
     def patients(self) -> Patients:
-        """The draws of the test patients."""
+        """The bootstrap over the test patients."""
         return Patients(self.patients_of("test"))
 
     @property

@@ -40,7 +40,7 @@ def plot_confusion(matrix: pd.DataFrame, ax: Axes | None = None) -> Axes:
             column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color="white" if share > 0.55 else "black"
         )
     places = np.arange(len(matrix)) + 0.5
-    ax.set_xticks(places, matrix.columns, rotation=90 * (len(matrix) > 5))
+    ax.set_xticks(places, matrix.columns, rotation=90 if len(matrix) > 5 else 0)
     ax.set_yticks(places, matrix.index)
     ax.set(xlabel="detected class", ylabel="true class", ylim=(len(matrix), 0), aspect=1, frame_on=False)
     return ax

@@ -59,11 +59,9 @@ def show_classifier_costs(page: Page, results: ClassifierResults) -> None:
         with_interval(over_patients(one, patients), _POSITIVE) for one in (priced.at_argmax, priced.by_rule)
     )
     page.text("What the mistakes cost", "h2")
-    tested = f" On the test patches it is {after}, against {before} for the most probable class." * (
-        results.facts.split == "test"
-    )
-    page.text(
-        f"Calling the class of least expected cost, 1,000 validation patches cost {number(priced.validation)}.{tested}"
-    )
+    text = f"Calling the class of least expected cost, 1,000 validation patches cost {number(priced.validation)}."
+    if results.facts.split == "test":
+        text += f" On the test patches it is {after}, against {before} for the most probable class."
+    page.text(text)
     matrix = pd.DataFrame(costs.matrix(classes), classes, classes).map("{:g}".format).rename_axis("true class")
     page.table("costs", matrix.reset_index(), "The cost of calling each class, in columns.")

@@ -95,7 +95,7 @@ def show_mixes(page: Page, analysis: Analysis) -> None:
     if best is None:
         return page.text(f"No mix is recommended: there is no validation {name}, and the test slides must not choose.")
     seeds, patients = analysis.basis
-    tentative = ", on too little to be sure" * analysis.tentative
+    tentative = ", on too little to be sure" if analysis.tentative else ""
     page.text(
         f"Recommended{tentative}: {best}, which has the highest mean {name} over {counted(seeds, 'seed')} on the "
         f"validation slides, {counted(patients, 'patient')} with cancer. Its models are in runs/. From the study's "
