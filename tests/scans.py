@@ -124,7 +124,8 @@ CHANGES = {
     },
     "noise": {"JPEG": both(noisy(3), jpeg(40)), "noisy": noisy(6), "noisy and pink": both(PINK, noisy(4), jpeg(75))},
     "unscanned area": {
-        "white beside pink": both(PINK, bordered(255)),
+        "white beside pale pink": both(scaled(1, 0.93, 0.97), bordered(255)),
+        "white beside magenta": both(scaled(1, 0.88, 1), bordered(255)),
         "white beside yellow, JPEG": both(scaled(1, 0.97, 0.85), bordered(255), jpeg(80)),
         "white beside dim grey": both(GREY, scaled(0.8), bordered(255)),
     },

@@ -208,6 +208,62 @@ def test_even_pale_tissue_amid_glass_is_not_taken_for_a_second_glass():
     assert tissue(pixels)[40:160, 40:160].all()
 
 
+PINKS = [(205, 125, 185), (220, 120, 170), (230, 160, 200), (240, 215, 230)]
+
+
+def drawn(colour, glass, noise=0, size=256, tumour=True):
+    """Return a block of one colour on glass, or without any, and where the block is."""
+    margin = size // 8 if glass else 0
+    block = np.pad(np.ones((size - 2 * margin,) * 2, bool), margin)
+    pixels = np.where(block[..., None], colour, glass or 0).astype(float)
+    if tumour:
+        pixels[size // 3 : size // 2, size // 3 : 2 * size // 3] = (110, 50, 140)
+    return pixels + block[..., None] * np.random.default_rng(0).normal(0, noise, pixels.shape), block
+
+
+@pytest.mark.parametrize("glass", [255, 242, 225, None])
+@pytest.mark.parametrize("colour", [*PINKS, (200, 180, 220), (90, 60, 150)])
+def test_drawn_blocks_are_tissue(colour, glass):
+    for noise, (size, mpp), tumour in product([0, 4, 8], [(128, None), (384, 0.5), (256, 2)], [False, True]):
+        pixels, block = drawn(colour, glass, noise, size, tumour)
+        assert ((mapped(pixels, mpp) == TISSUE) == block).mean() > 0.99, (noise, size, tumour)
+
+
+@pytest.mark.parametrize("cast", [(1, 0.93, 1), (1, 0.88, 1), (0.88, 1, 1), (1, 1, 0.88), (1, 0.9, 0.9), (0.6,)])
+@pytest.mark.parametrize("noise", [0, 8])
+def test_drawn_blocks_under_a_cast(cast, noise):
+    pixels, block = drawn(PINKS[0], 242, noise)
+    assert (tissue(pixels * cast) == block).mean() > 0.99
+
+
+@pytest.mark.parametrize("glass", [255, 242, None])
+def test_a_flat_pale_blue_block_is_neither_glass_nor_pen(glass):
+    pixels, block = drawn((180, 190, 220), glass)
+    assert (tissue(pixels) == block).mean() > 0.99
+
+
+def test_a_drawn_block_under_a_strong_cast_is_refused():
+    with pytest.raises(WsilabError, match="too strongly coloured"):
+        mapped(drawn(PINKS[0], 242)[0] * (1, 0.7, 1))
+
+
+@pytest.mark.parametrize("glass", [255, 242])
+@pytest.mark.parametrize("colour", [(230, 165, 200), (238, 205, 225)])
+def test_colloid_around_structured_tissue_is_tissue(colour, glass):
+    pixels, block = drawn(colour, glass, noise=1, size=384, tumour=False)
+    pixels[140:240, 140:240] = ndimage.gaussian_filter(field(DARK, 40, (100, 100)), (1, 1, 0))
+    assert (tissue(pixels) == block).mean() > 0.99
+
+
+@pytest.mark.parametrize(("glass", "noise"), list(product([230, 240, 245], [10, 12])))
+def test_noisy_glass_is_glass_or_refused(glass, noise):
+    pixels, block = drawn(PINKS[0], glass, size=384)
+    pixels = scans.noisy(noise)(pixels)
+    assert ((mapped(pixels, mpp=2) == TISSUE) == block).mean() > 0.95
+    with pytest.raises(WsilabError, match="very noisy"):
+        mapped(pixels, mpp=4)  # where no averaging lessens the noise
+
+
 def test_a_wide_grey_border_does_not_make_a_slide_grey():
     pixels = field(GLASS, size=(300, 600))
     pixels[:, 400:], pixels[100:130, 100:130] = 150, field(DARK, 15, (30, 30))
@@ -257,6 +313,8 @@ FAILURES = {
     "fluorescence": (lambda pixels: (243 - pixels[..., 1:2]) * (0, 0.2, 1.2), "background is dark"),
     "two shades": (tint_half, "two shades"),
     "noise": (scans.noisy(12), "very noisy"),
+    "white beside strong pink": (scans.both(scans.PINK, scans.bordered(255)), "two shades"),
+    "cast of 0.7": (scans.scaled(1, 0.7, 0.9), "too strongly coloured"),
     "strong cast": (scans.scaled(1, 0.5, 1), "too strongly coloured"),
     "all but faded": (scans.stained(0.04), "too faint"),
     "a stain like ink": (scans.restained(scans.LIGHT_GREEN, scans.LIGHT_GREEN), "either tissue or ink"),

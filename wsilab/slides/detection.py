@@ -13,10 +13,9 @@ from itertools import product
 import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from ..core.threads import ahead
-from .glass import DetectionError, Glass, find_glass, local_range
+from .glass import CELL, DetectionError, Glass, find_glass, has_structure, texture
 from .ink import under_grainy_ink, under_plain_ink
 from .legend import UNKNOWN, ClassMap
 from .slide import Slide
@@ -33,7 +32,6 @@ from wsilab.slides.tissue import (
 
 # %% ../../nbs/slides/detection.ipynb #c04
 TILE = 512
-_CELL = 8
 _Cells = NDArray[np.void]
 _FACTS = np.dtype([("found", "u1"), ("damaged", "?"), ("light", "f2"), ("roughness", "u1"), ("grain", "u1")])
 
@@ -65,29 +63,31 @@ def _look(slide: Slide, downsample: int, mpp: float, glass: Glass, grey: bool, c
 
     top, left = corner[0] - rows.start, corner[1] - columns.start
     own = np.s_[top : top + TILE, left : left + TILE]
-    samples = np.s_[top : top + TILE : _CELL, left : left + TILE : _CELL]
-    green = np.ascontiguousarray(pixels[own][..., 1])
-    averaged = np.asarray(Image.fromarray(green).reduce(_CELL // 2))
-    roughness, grain = local_range(averaged)[::2, ::2], local_range(green)[::_CELL, ::_CELL]
-    light = averaged[::2, ::2] / np.broadcast_to(colour[1], found.shape)[samples]
+    samples = np.s_[top : top + TILE : CELL, left : left + TILE : CELL]
+    shades, roughness, grain = texture(pixels[own][..., 1])
+    light = shades / np.broadcast_to(colour[1], found.shape)[samples]
     cells = np.rec.fromarrays([found[samples], damaged[samples], light, roughness, grain], dtype=_FACTS)
     return _Tile(_pack(found[own]), bool(found[own].max() > TISSUE), cells)
 
 # %% ../../nbs/slides/detection.ipynb #c06
 def _require_trust(cells: _Cells) -> None:
     """Raise `DetectionError` if a slide's answer shows a sign of failure."""
-    found, light, roughness, whole = cells["found"], cells["light"], cells["roughness"], ~cells["damaged"]
+    found, light, roughness, grain = (cells[fact] for fact in ("found", "light", "roughness", "grain"))
+    whole = ~cells["damaged"]
     tissue, glass, least = found == TISSUE, found == GLASS, whole.sum() / 50
-    featureless = whole & (roughness <= 2) & (cells["grain"] <= 6)
-    like_glass, dark = tissue & (light > 0.75) & (featureless | (light > 0.985)), tissue & (light <= 0.75)
+    real_tissue = has_structure(roughness, grain, tissue)
+    featureless = whole & (roughness <= 2) & (grain <= 6)
+    like_glass = tissue & ((light > 0.985) | (real_tissue & featureless & (light > 0.75)))
     along_edge = np.concatenate([like_glass[0], like_glass[-1], like_glass[:, 0], like_glass[:, -1]]).mean() > 0.25
-    if like_glass.sum() > least and (along_edge or like_glass.sum() / 2 > dark.sum() > least / 4):
+    bright, dark = tissue & (light > 0.985), tissue & (light <= 0.75)
+    inside = like_glass[1:-1, 1:-1]  # A thin rim of glass is closed like any other gap.
+    if inside.sum() > least and (along_edge or bright.sum() / 2 > dark.sum() > least / 4):
         raise DetectionError("its glass seems to be of two shades, or very noisy")
-    if glass.sum() < least < (whole & (roughness > 20)).sum() and featureless.sum() > whole.sum() / 3:
+    if real_tissue and glass.sum() < least and featureless.sum() > whole.sum() / 3:
         raise DetectionError("the flat area beside its tissue is too strongly coloured for glass")
     dim_glass, stained = glass & (light < 0.985), tissue & (light < 0.85)
     structured = (dim_glass & (roughness >= 3)).sum() > max(least, tissue.sum() / 4)
-    only_noise = roughness[dim_glass].sum() < 0.5 * cells["grain"][dim_glass].sum()
+    only_noise = roughness[dim_glass].sum() < 0.5 * grain[dim_glass].sum()
     if structured and not only_noise and stained.sum() <= tissue.sum() / 10:
         raise DetectionError("its stain is too faint to tell from the glass")
     if (whole & np.isin(found, (GRAINY_INK, UNKNOWN))).sum() > max(least, 20 * tissue.sum()):
@@ -109,13 +109,13 @@ def detect_tissue(slide: Slide, downsample: int) -> list[bytes]:
     if (grainy := under_grainy_ink(coarse)) == TISSUE:
         coarse[coarse == GRAINY_INK] = TISSUE
     _require_trust(cells)
-    plain = np.pad(under_plain_ink(coarse, mpp * _CELL), (0, TILE // _CELL))
+    plain = np.pad(under_plain_ink(coarse, mpp * CELL), (0, TILE // CELL))
 
     def settle(corner: tuple[int, int]) -> bytes:
         if not (tile := tiles[corner]).has_ink:
             return tile.packed
         found = np.frombuffer(imagecodecs.zstd_decode(tile.packed), np.uint8).reshape(TILE, TILE)
-        beneath = plain[np.ix_(*((start + np.arange(TILE)) // _CELL for start in corner))]
+        beneath = plain[np.ix_(*((start + np.arange(TILE)) // CELL for start in corner))]
         return _pack(np.select([found == PLAIN_INK, found == GRAINY_INK], [beneath, np.uint8(grainy)], found))
 
     return list(ahead(settle, corners))

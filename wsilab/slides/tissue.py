@@ -41,7 +41,7 @@ def _coloured_ink(light: Planes, green_plane: NDArray[np.uint8]) -> Mask:
     ink |= (red > 0.9) & (red > 0.95 * green) & (blue < 0.3 * red)
     doubtful = (red > 1.2) & (red > green) & (red > blue)
     doubtful |= (green > 0.6) & (blue > 0.75 * green) & (red < 0.3 * green)
-    thin = (red > 0.3) & (red > green) & (red > blue)
+    thin = (red > 0.45) & (red > green) & (red > blue)
     thin |= (green > 0.3) & (blue > 0.85 * green) & (red < 0.3 * green)
     rough = local_range(green_plane)
     return np.asarray(ink | (doubtful & (rough <= 12)) | (thin & (rough <= 5)))
