@@ -7,19 +7,19 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from wsilab.cohorts.cohort import Cohort
+from wsilab.cohorts.demo import demo_cohort
 from wsilab.core.machine import processor, threads
-from wsilab.models.backend import gpu_in_use, keras
-from wsilab.models.converting import in_float32
-from wsilab.models.prediction import score_slides
-from wsilab.models.saved import Card, Model, load_model
-from wsilab.models.training import Recipe, train
-from wsilab.models.unet import UNet
+from wsilab.inference.model import Card, Model, load_model
+from wsilab.inference.pixel_maps import score_slides
+from wsilab.networks.backend import gpu_in_use, keras
+from wsilab.networks.converting import in_float32
+from wsilab.networks.training import Recipe, train
+from wsilab.networks.unet import UNet
 from wsilab.patches.batches import windows
 from wsilab.patches.index import index_patches
 from wsilab.scoring.metrics import measure
-from wsilab.scoring.stored import read_scores
-from wsilab.slides.cohort import Cohort
-from wsilab.slides.demo import demo_cohort
+from wsilab.scoring.score_files import read_scores
 from wsilab.slides.raster import _cache
 
 SIZE, BATCH, EPOCHS = 384, 5, 4

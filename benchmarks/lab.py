@@ -16,7 +16,7 @@ import tifffile
 from huge import write_huge
 
 import wsilab
-from wsilab.slides.cohort import Scale
+from wsilab.cohorts.cohort import Scale
 from wsilab.widgets.explorer import Explorer
 from wsilab.widgets.subjects import Subject
 

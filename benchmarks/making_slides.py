@@ -9,8 +9,8 @@ import tifffile
 from outline_files import annotation, asap
 from PIL import Image
 
-from wsilab.slides.outlines import Areas
-from wsilab.slides.painting import paint
+from wsilab.cohorts.painting import paint
+from wsilab.labels.outlines import Areas
 
 SIDE, MPP, FACTORS = 20_480, 0.25, (1, 4, 8, 32)
 _CLASSES = "classes: {other: 0, cancer: [1, tumor], normal: [2, node]}\nunlabelled: other"

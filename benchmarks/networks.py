@@ -18,18 +18,19 @@ from racing import FOLDER, HERE, ours, peer, race
 from scipy import ndimage
 
 from wsilab import Cohort, Slide, index_patches
+from wsilab.cohorts.cohort import Scale
 from wsilab.core.machine import has_bfloat16, onednn_by_default
-from wsilab.models.backend import keras
-from wsilab.models.resnet import _PARTS, resnet18
-from wsilab.models.saved import Card, Model
-from wsilab.models.training import Recipe, train
-from wsilab.models.unet import UNet
+from wsilab.execution.jobs import Link
+from wsilab.execution.kernels import run_notebook
+from wsilab.inference.model import Card, Model
+from wsilab.labels.classes import CANCER, STUDY_CLASSES
+from wsilab.networks.backend import keras
+from wsilab.networks.resnet import _PARTS, resnet18
+from wsilab.networks.training import Recipe, train
+from wsilab.networks.unet import UNet
 from wsilab.patches.batches import Examples, ordered_batches, windows
-from wsilab.slides.cohort import Scale
-from wsilab.slides.legend import CANCER, STUDY_CLASSES, UNKNOWN
-from wsilab.slides.raster import _cache
-from wsilab.studies.jobs import Link
-from wsilab.studies.notebooks import lab_notebook, run_notebook
+from wsilab.slides.raster import UNKNOWN, _cache
+from wsilab.studies.notebooks import lab_notebook
 from wsilab.studies.plan import plan_study
 from wsilab.studies.predictions import Options, predict_once
 from wsilab.studies.run import network_for, recipe_for
@@ -257,7 +258,7 @@ def learning():
 
 _BARE = """
 import keras, numpy as np
-from wsilab.models.unet import UNet
+from wsilab.networks.unet import UNet
 network = UNet(widths=(4, 8, 12, 16), compact=True).build(3, 1)
 network.compile("adam", "sparse_categorical_crossentropy")
 network.train_on_batch(np.zeros((4, 32, 32, 3), "float32"), np.zeros((4, 32, 32), "uint8"))

@@ -107,9 +107,9 @@ def many_slides() -> None:
 
 _TINY_MODEL = """
 import sys, numpy as np
-from wsilab.models.backend import keras
-from wsilab.models.saved import Card, Model
-from wsilab.slides.cohort import Scale
+from wsilab.networks.backend import keras
+from wsilab.inference.model import Card, Model
+from wsilab.cohorts.cohort import Scale
 network = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(3, 1, activation="softmax")])
 network.set_weights([np.array([[[[0, 0, 0], [0, -0.1, 0], [0, 0, 0]]]]), np.array([0, 18, -9])])
 scale = Scale(mpp=int(sys.argv[2]) / 4, downsample=int(sys.argv[2]))

@@ -6,8 +6,8 @@ from making import TINY, blobs, write_cohort
 
 from wsilab import Cohort
 from wsilab.core.files import file_name
-from wsilab.scoring.maps import CoarseMap
-from wsilab.scoring.stored import Scoring, SlideScoring
+from wsilab.scoring.regions import CoarseMap
+from wsilab.scoring.score_files import Scoring, SlideScoring
 from wsilab.studies.plan import join_study
 from wsilab.studies.run import Run
 from wsilab.studies.settings import study_settings

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import wsilab
-from wsilab.core import files, locks
+from wsilab.core import files
 
 PACKAGE = str(Path(wsilab.__file__).parent)
 
@@ -91,6 +91,6 @@ class Outages:
             try:
                 result = work()
             finally:
-                locks.release()
+                files.release()
             yield result
         self.armed = False

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from wsilab.cohorts.cohort import Scale
 from wsilab.patches.sampling import Arm
 from wsilab.scoring.metrics import measure
-from wsilab.slides.cohort import Scale
 from wsilab.studies.analysis import Analysis
 from wsilab.studies.folder import Result, SlideFacts, Study
 from wsilab.studies.results import StudyResults

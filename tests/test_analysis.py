@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 from simulated import simulated
 
+from wsilab.scoring.intervals import Patients, differences, drawn_weights, over_patients, seed_interval
 from wsilab.scoring.metrics import measure_calls
-from wsilab.scoring.patients import Patients, drawn_weights
-from wsilab.scoring.statistics import differences, over_patients, seed_interval
 from wsilab.views.finding import study_finding
 from wsilab.views.wording import gap_sentence
 

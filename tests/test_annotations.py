@@ -12,9 +12,9 @@ from outline_files import annotation, asap, feature, imagescope, layer, qupath, 
 
 import wsilab
 from wsilab.core.errors import WsilabError
-from wsilab.slides import outline_formats
-from wsilab.slides.annotations import read_annotations, read_outlines
-from wsilab.slides.outlines import class_areas
+from wsilab.labels import formats
+from wsilab.labels.outlines import class_areas
+from wsilab.labels.shapes import read_annotations, read_outlines
 
 TEN = square(0, 0, 10)
 FORMATS_WE_READ = "ASAP XML, QuPath GeoJSON or ImageScope XML"
@@ -198,7 +198,7 @@ def test_refusals_name_the_cause(areas, content, cause):
 
 
 def test_ellipses_count_towards_the_vertex_limit(areas, monkeypatch):
-    monkeypatch.setattr(outline_formats, "MAX_VERTICES", 100)
+    monkeypatch.setattr(formats, "MAX_VERTICES", 100)
     with pytest.raises(WsilabError, match="100 vertices"):
         areas(imagescope(layer("a", region([(0, 0), (900, 900)], 2))))
 
@@ -207,7 +207,7 @@ def test_missing_and_oversized_files(tmp_path):
     with pytest.raises(WsilabError, match="no such file"):
         read_outlines(tmp_path / "big.xml")
     with (tmp_path / "big.xml").open("wb") as file:
-        file.truncate(outline_formats.MAX_FILE_BYTES + 1)
+        file.truncate(formats.MAX_FILE_BYTES + 1)
     with pytest.raises(WsilabError, match="256 MiB"):
         read_outlines(tmp_path / "big.xml")
 
@@ -265,7 +265,7 @@ def test_real_files(name, expected):
 def test_real_imagescope_areas_match_its_own():
     path = real("formats/annotations/imagescope/TCGA-EJ-5519-01Z-00-DX1.xml")
     stated = [float(element.get("Area")) for element in ElementTree.parse(path).iter("Region")]
-    as_drawn = [shapely.Polygon(drawn.rings[0]).area for drawn in outline_formats.read_drawn(path)[1]]
+    as_drawn = [shapely.Polygon(drawn.rings[0]).area for drawn in formats.read_drawn(path)[1]]
     assert as_drawn == pytest.approx(stated, abs=0.1)
     # ImageScope subtracts the small lobes of a ring that crosses itself, and we keep them.
     assert shapely.area([shape.geometry for shape in read_outlines(path).shapes]) == pytest.approx(stated, rel=0.01)

@@ -19,12 +19,12 @@ from test_models import by_colour
 from test_predict import AT_2, patch_classifier, with_card
 
 import wsilab
-from wsilab.models.backend import keras
-from wsilab.models.converting import for_prediction
-from wsilab.models.resnet import resnet18
-from wsilab.models.unet import UNet
-from wsilab.scoring.costs import Rule
-from wsilab.slides.legend import STUDY_CLASSES
+from wsilab.labels.classes import STUDY_CLASSES
+from wsilab.networks.backend import keras
+from wsilab.networks.converting import for_prediction
+from wsilab.networks.resnet import resnet18
+from wsilab.networks.unet import UNet
+from wsilab.scoring.decisions import Rule
 from wsilab.studies.evaluation import evaluate
 
 
@@ -124,7 +124,7 @@ def test_a_map_marks_damage_and_refuses_what_cannot_fit(tmp_path, monkeypatch):
         with pytest.warns(UserWarning, match="damaged"):
             lost = np.isnan(model.map(tmp_path / "a.tif")).all(axis=-1)
         assert np.array_equal(lost, np.kron([[0, 0], [0, 1]], np.ones((side, side))))
-    monkeypatch.setattr("wsilab.models.tiling.MAX_MAP_BYTES", 100_000)
+    monkeypatch.setattr("wsilab.inference.tiling.MAX_MAP_BYTES", 100_000)
     with pytest.raises(wsilab.WsilabError, match="a piece at a time"):
         by_colour(AT_2).map(tmp_path / "a.tif")
 

@@ -12,7 +12,7 @@ from making import options, small_cohort
 from processes import COMMAND, finished, marked, started, until
 from test_resume import study
 
-from wsilab.slides.demo import demo_cohort
+from wsilab.cohorts.demo import demo_cohort
 
 pytestmark = pytest.mark.slow
 JAX = os.pathsep.join(

@@ -15,7 +15,7 @@ from made_up import ODD, made_up_study
 from playwright.sync_api import expect, sync_playwright
 
 from wsilab import Cohort
-from wsilab.slides.legend import CANCER
+from wsilab.labels.classes import CANCER
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 QUIET = [

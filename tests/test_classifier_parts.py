@@ -8,17 +8,17 @@ from making import noise, write_tiff
 from scipy import ndimage
 
 from wsilab import Slide, WsilabError
-from wsilab.models.backend import keras
-from wsilab.models.converting import in_float32
-from wsilab.models.decoding import decode
-from wsilab.models.resnet import fill, read_weights, resnet18
-from wsilab.models.saved import Card, Model
-from wsilab.models.training import Recipe, train
+from wsilab.cohorts.cohort import Scale
+from wsilab.inference.cell_maps import decode
+from wsilab.inference.model import Card, Model
+from wsilab.networks.backend import keras
+from wsilab.networks.converting import in_float32
+from wsilab.networks.resnet import fill, read_weights, resnet18
+from wsilab.networks.training import Recipe, train
 from wsilab.patches.batches import Examples, training_batches
-from wsilab.patches.imbalance import subsample
-from wsilab.scoring.smoothing import Smoothing, class_map
-from wsilab.slides.cohort import Scale
-from wsilab.slides.legend import UNKNOWN
+from wsilab.patches.sampling import subsample
+from wsilab.scoring.decisions import Smoothing, class_map
+from wsilab.slides.raster import UNKNOWN
 from wsilab.studies.candidates import weighted_loss
 from wsilab.studies.settings import ClassifierSettings
 

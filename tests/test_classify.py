@@ -11,7 +11,7 @@ from making import blobs, noise, options, small_cohort, write_cohort, write_png,
 from PIL import Image
 
 from wsilab import WsilabError, explore, load_model
-from wsilab.models.decoding import classify
+from wsilab.inference.cell_maps import classify
 from wsilab.patches.sources import folder_source
 from wsilab.studies.candidates import Candidate, model_for, resnet_for
 from wsilab.studies.classified import evaluate_classifier

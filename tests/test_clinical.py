@@ -9,10 +9,9 @@ from making import blobs, stained, write_cohort, write_tiff, wsilab
 from test_models import by_colour
 
 from wsilab import load_model
-from wsilab.scoring.froc import froc_score
-from wsilab.scoring.lesions import Lesions, match
-from wsilab.scoring.maps import CoarseMap
-from wsilab.slides.cohort import Scale
+from wsilab.cohorts.cohort import Scale
+from wsilab.scoring.lesions import Lesions, froc_score, match
+from wsilab.scoring.regions import CoarseMap
 
 # Lesions, false positives and FROC score of each random case, from MONAI 1.6.2's compute_multi_instance_mask,
 # compute_isolated_tumor_cells, compute_fp_tp_probs, compute_froc_curve_data and compute_froc_score.

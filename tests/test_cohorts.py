@@ -8,8 +8,8 @@ from outline_files import annotation, asap, square
 from PIL import Image
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
-from wsilab.slides.checks import checked_cohort
-from wsilab.slides.legend import CANCER
+from wsilab.cohorts.checks import checked_cohort
+from wsilab.labels.classes import CANCER
 from wsilab.views.sheet import overlaid
 
 NAMES, PATIENTS = ["a.1", "a.2", "x", "é y"], ["007", "7", "1e3", "NA"]

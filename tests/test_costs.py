@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from making import TINY, options, small_cohort, wsilab
 
 from wsilab import load_model
-from wsilab.scoring.costs import Costs, Rule, cheapest_threshold
-from wsilab.scoring.smoothing import Smoothing
+from wsilab.scoring.decisions import Costs, Rule, Smoothing, cheapest_threshold
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.1, 0.5, 0.9, 1])), min_size=1), st.integers(0, 9))

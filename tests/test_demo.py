@@ -10,10 +10,10 @@ import tifffile
 import yaml
 from sklearn.metrics import roc_auc_score
 
+from wsilab.cohorts import demo
+from wsilab.cohorts.demo import demo_cohort
+from wsilab.cohorts.painting import CANCER_VALUE, NORMAL_VALUE, OTHER_VALUE, Tissue, anatomy, paint
 from wsilab.core.errors import WsilabError
-from wsilab.slides import demo
-from wsilab.slides.demo import demo_cohort
-from wsilab.slides.painting import CANCER_VALUE, NORMAL_VALUE, OTHER_VALUE, Tissue, anatomy, paint
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,7 @@ def test_an_interrupted_call_leaves_no_cohort_and_the_next_finishes_it(folder, c
 def test_two_processes_at_once_write_the_same_cohort(folder, copy):
     for path in [copy / "cohort.yaml", copy / "slides.csv", *copy.glob("*/generated_0[1-4]*")]:
         path.unlink()
-    code = "import pathlib, sys; from wsilab.slides.demo import demo_cohort; demo_cohort(pathlib.Path(sys.argv[1]))"
+    code = "import pathlib, sys; from wsilab.cohorts.demo import demo_cohort; demo_cohort(pathlib.Path(sys.argv[1]))"
     processes = [subprocess.Popen([sys.executable, "-c", code, copy]) for _ in range(2)]
     assert [process.wait(120) for process in processes] == [0, 0]
     assert contents(copy) == contents(folder)

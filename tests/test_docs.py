@@ -9,9 +9,8 @@ import pytest
 from making import TINY, blobs, options, stained, write_tiff, wsilab
 
 from wsilab.cli import app
-from wsilab.slides.demo import demo_cohort
-from wsilab.slides.description import Description
-from wsilab.slides.table import Row
+from wsilab.cohorts.demo import demo_cohort
+from wsilab.cohorts.description import Description, Row
 from wsilab.studies.settings import ClassifierSettings, Settings, resolve_settings
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -10,9 +10,9 @@ from outline_files import feature, qupath, square
 from scipy import ndimage
 
 from wsilab import Cohort, WsilabError
-from wsilab.patches.counting import Grid
-from wsilab.patches.extraction import annotated_cells, extract_windows
+from wsilab.patches.index import Grid
 from wsilab.patches.sources import folder_source
+from wsilab.patches.windows import annotated_cells, extract_windows
 
 
 def windows_of(path, size, stride=None, shortcut=False, downsample=1):

@@ -13,9 +13,9 @@ from outline_files import annotation, asap, feature, qupath, square
 from PIL import Image
 
 from wsilab import Cohort, WsilabError
+from wsilab.cohorts.checks import checked_cohort
+from wsilab.cohorts.pairing import pair_files
 from wsilab.patches.sources import folder_source
-from wsilab.slides.checks import checked_cohort
-from wsilab.slides.pairing import pair_files
 from wsilab.studies.classifier import plan_classifier
 from wsilab.studies.settings import ClassifierSettings, resolve_settings
 from wsilab.views.sheet import save_sheet

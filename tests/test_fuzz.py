@@ -10,7 +10,7 @@ from making import blobs, write_cohort
 from outline_files import annotation, asap, feature, imagescope, layer, qupath, region, square
 
 from wsilab import WsilabError
-from wsilab.slides.checks import checked_cohort
+from wsilab.cohorts.checks import checked_cohort
 
 OUTER, INNER = square(2, 2, 40), square(9, 9, 8)
 YAML = """slides: slides.csv

@@ -8,7 +8,8 @@ from outline_files import annotation, asap, feature, qupath, square
 from PIL import Image
 
 from wsilab import Cohort, Slide, WsilabError
-from wsilab.slides.legend import CANCER, NORMAL, OTHER, UNKNOWN
+from wsilab.labels.classes import CANCER, NORMAL, OTHER
+from wsilab.slides.raster import UNKNOWN
 
 MASK = blobs(200, 120, values=(0, 1, 2, 9), side=20)
 COLOURS = np.array([[255, 255, 255], [0, 0, 255], [255, 0, 0], *[[7, 7, 7]] * 7], np.uint8)

@@ -11,9 +11,9 @@ from PIL import Image, ImageFilter
 from vendor_files import write_leica
 
 from wsilab import Cohort, WsilabError
-from wsilab.slides.legend import UNKNOWN, UNLABELLED, Legend
-from wsilab.slides.mask_file import MaskFile
-from wsilab.slides.masks import Mask
+from wsilab.labels.classes import UNLABELLED, Legend
+from wsilab.labels.masks import Mask, MaskFile
+from wsilab.slides.raster import UNKNOWN
 
 MASK = blobs(200, 120, side=19)
 GREY = np.dstack([MASK] * 3)

@@ -8,16 +8,17 @@ import tifffile
 from making import blobs, damage_tile, noise, write_cohort, write_tiff
 
 from wsilab import Cohort, Slide, WsilabError, index_patches, load_model
-from wsilab.models.backend import keras
-from wsilab.models.prediction import predict_slide, score_slides
-from wsilab.models.saved import Card, Model
-from wsilab.models.tiling import Tiling, predict_tiles
-from wsilab.models.training import Recipe, train, validation_loss
+from wsilab.cohorts.cohort import Scale
+from wsilab.inference.model import Card, Model
+from wsilab.inference.pixel_maps import predict_slide, score_slides
+from wsilab.inference.tiling import Tiling, predict_tiles
+from wsilab.labels.classes import STUDY_CLASSES
+from wsilab.networks.backend import keras
+from wsilab.networks.training import Recipe, train, validation_loss
 from wsilab.patches.batches import Examples, training_batches, windows
 from wsilab.patches.sampling import Arm
-from wsilab.scoring.stored import read_scores
-from wsilab.slides.cohort import Scale
-from wsilab.slides.legend import STUDY_CLASSES, UNKNOWN
+from wsilab.scoring.score_files import read_scores
+from wsilab.slides.raster import UNKNOWN
 from wsilab.studies.run import network_for, recipe_for, unet_for
 from wsilab.studies.settings import study_settings
 

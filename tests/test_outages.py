@@ -15,7 +15,7 @@ from test_models import by_colour
 from test_stored import CORRECTION
 
 from wsilab import api
-from wsilab.slides.cohort import Scale
+from wsilab.cohorts.cohort import Scale
 from wsilab.studies import runner
 
 

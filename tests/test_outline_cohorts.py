@@ -17,11 +17,12 @@ from outline_files import annotation, asap, box, feature, imagescope, layer, qup
 from wsilab import Cohort, WsilabError, read_annotations
 from wsilab.core.errors import DamagedError
 from wsilab.core.files import digest
-from wsilab.patches.areas import areas_of
-from wsilab.slides import outline_formats
-from wsilab.slides.corrections import correct, restore_corrections, stored_corrections
-from wsilab.slides.geojson import is_predicted, write_geojson
-from wsilab.slides.legend import CANCER, NORMAL, OTHER, UNKNOWN, Legend
+from wsilab.labels import formats
+from wsilab.labels.classes import CANCER, NORMAL, OTHER, Legend
+from wsilab.labels.corrections import correct, restore_corrections, stored_corrections
+from wsilab.labels.geojson import is_predicted, write_geojson
+from wsilab.patches.windows import areas_of
+from wsilab.slides.raster import UNKNOWN
 
 CLASSES = "classes: {other: [], cancer: [Tumor, 2], normal: [Normal]}\n"
 ROI = CLASSES + "roi: [roi]\nunlabelled: normal\n"
@@ -314,7 +315,7 @@ def test_a_damaged_archive_is_never_misread(tmp_path, kind):
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda content: zipped({"a.json": content})], ids=["gzip", "zip"])
 def test_an_archive_is_not_unpacked_past_the_limit(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr(outline_formats, "MAX_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1 << 20)
     assert read_annotations(saved(tmp_path, pack(b"[]".ljust(1 << 20)))) == {}
     path = saved(tmp_path, pack(b"[]".ljust(32 << 20)))
     tracemalloc.start()

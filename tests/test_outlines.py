@@ -9,9 +9,8 @@ import tifffile
 from outline_files import annotation, asap, feature, imagescope, layer, qupath, real, region, saved, square
 
 from wsilab.core.errors import WsilabError
-from wsilab.slides.annotations import read_outlines
-from wsilab.slides.outlines import UNKNOWN, UNLABELLED, Areas, class_areas
-from wsilab.slides.overlaps import disjoint
+from wsilab.labels.outlines import UNKNOWN, UNLABELLED, Areas, class_areas, disjoint
+from wsilab.labels.shapes import read_outlines
 
 CLASSES = {"tumor": 1, "normal": 2, "blur": UNKNOWN}
 

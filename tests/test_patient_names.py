@@ -6,9 +6,9 @@ import pytest
 from making import TINY, blobs, noise, options, write_cohort, write_png, wsilab
 
 from wsilab import Cohort, WsilabError
+from wsilab.cohorts.cohort import still_there
+from wsilab.cohorts.patients import patients_named
 from wsilab.patches.sources import folder_source
-from wsilab.slides.cohort import still_there
-from wsilab.slides.patients import patients_named
 from wsilab.slides.slide import slide_fingerprint
 from wsilab.studies.classifier import plan_classifier
 from wsilab.studies.settings import ClassifierSettings, resolve_settings

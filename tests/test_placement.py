@@ -12,8 +12,9 @@ from PIL import Image
 from vendor_files import smooth, write_leica
 
 from wsilab import Cohort, WsilabError, read_annotations
-from wsilab.slides.corrections import correct
-from wsilab.slides.legend import CANCER, NORMAL, UNKNOWN
+from wsilab.labels.classes import CANCER, NORMAL
+from wsilab.labels.corrections import correct
+from wsilab.slides.raster import UNKNOWN
 
 TUMOUR = box(10, 20, 40, 30)
 

@@ -9,7 +9,7 @@ from making import TINY, blobs, options, small_cohort, write_png, wsilab
 from wsilab import Cohort, WsilabError
 from wsilab.patches.index import CATEGORIES
 from wsilab.patches.sampling import Mix, draw, largest_total
-from wsilab.studies.parameters import read_study_request
+from wsilab.studies.notebooks import read_study_request
 from wsilab.studies.plan import join_study, plan_study
 from wsilab.studies.settings import study_settings
 

@@ -15,17 +15,17 @@ from making import TINY, YAML, blobs, damage_tile, options, small_cohort, staine
 from test_models import by_colour
 
 from wsilab import Cohort, WsilabError, load_model
-from wsilab.models.backend import keras
-from wsilab.models.saved import Card, Model
-from wsilab.slides.cohort import Scale
-from wsilab.slides.identity import Fingerprints, pixel_fingerprint, pooled_fingerprints
+from wsilab.cohorts.cohort import Scale
+from wsilab.cohorts.identity import Fingerprints, pixel_fingerprint, pooled_fingerprints
+from wsilab.inference.model import Card, Model
+from wsilab.networks.backend import keras
 from wsilab.slides.slide import slide_fingerprint
 from wsilab.studies.candidates import Candidate, model_for
 from wsilab.studies.classified import evaluate_classifier
 from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.clinical import clinical_run
-from wsilab.studies.damage import damage_notes, record_damage
 from wsilab.studies.evaluation import evaluate, load_evaluation
+from wsilab.studies.folder import damage_notes, record_damage
+from wsilab.studies.results import clinical_run
 from wsilab.studies.settings import ClassifierSettings
 
 AT_2 = Scale(mpp=2, downsample=1)
@@ -204,7 +204,7 @@ def test_other_slides_of_a_training_patient_are_known_but_not_a_namesakes(tmp_pa
 def test_a_model_alone_does_not_give_its_patients_away(tmp_path, monkeypatch):
     cohort = patients_cohort(tmp_path, ["S21-04417"], 0)
     ours, card = Fingerprints.of(cohort["s0"]), trained_on(cohort).card
-    monkeypatch.setattr("wsilab.slides.identity.user_data_path", lambda _: tmp_path / "another user")
+    monkeypatch.setattr("wsilab.cohorts.identity.user_data_path", lambda _: tmp_path / "another user")
     guessed = Fingerprints.of(cohort["s0"])
     assert (ours.patient in card.trained_on, guessed.patient in card.trained_on) == (True, False)
 

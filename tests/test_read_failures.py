@@ -16,9 +16,9 @@ from vendor_files import smooth, write_dicom, write_leica, write_svs
 from wsilab import Slide, WsilabError
 from wsilab.core.errors import DamagedError
 from wsilab.core.files import fingerprint
-from wsilab.slides.masks import MaskFile
+from wsilab.labels.masks import MaskFile
+from wsilab.slides.images import open_tiff
 from wsilab.slides.slide import slide_fingerprint
-from wsilab.slides.stored import open_tiff
 
 IMAGE = smooth(384, 256)
 

@@ -18,13 +18,13 @@ from processes import COMMAND, finished, kill_all, marked, read_until, stamps, s
 from test_models import by_colour
 
 from wsilab import Cohort, WsilabError, load_model
-from wsilab.models import prediction
-from wsilab.models.backend import keras
-from wsilab.models.saved import Card, Model
-from wsilab.models.training import Recipe, train
+from wsilab.cohorts.cohort import Scale
+from wsilab.cohorts.pairing import pair_files
+from wsilab.inference import pixel_maps
+from wsilab.inference.model import Card, Model
+from wsilab.networks.backend import keras
+from wsilab.networks.training import Recipe, train
 from wsilab.patches.batches import Examples
-from wsilab.slides.cohort import Scale
-from wsilab.slides.pairing import pair_files
 from wsilab.studies.notebooks import lab_notebook
 
 LONGER = {**TINY, "epochs": 12, "total": 60}
@@ -156,7 +156,7 @@ def test_changes_are_refused_by_name(unbroken, tmp_path):
 
 def test_scoring_carries_on_from_the_last_slide(tmp_path, monkeypatch):
     cohort = Cohort.load(write_cohort(tmp_path / "cohort", {name: blobs(99, 99, n) for n, name in enumerate("abc")}))
-    splits, model, seen, real = dict.fromkeys("abc", "test"), by_colour(), [], prediction.predict_tiles
+    splits, model, seen, real = dict.fromkeys("abc", "test"), by_colour(), [], pixel_maps.predict_tiles
 
     def failing_once(model, slide, *more):
         seen.append(slide.name)
@@ -164,12 +164,12 @@ def test_scoring_carries_on_from_the_last_slide(tmp_path, monkeypatch):
             raise MemoryError
         return real(model, slide, *more)
 
-    prediction.score_slides(model, cohort, splits, tmp_path / "whole")
-    monkeypatch.setattr(prediction, "predict_tiles", failing_once)
+    pixel_maps.score_slides(model, cohort, splits, tmp_path / "whole")
+    monkeypatch.setattr(pixel_maps, "predict_tiles", failing_once)
     with pytest.raises(MemoryError):
-        prediction.score_slides(model, cohort, splits, tmp_path / "out")
+        pixel_maps.score_slides(model, cohort, splits, tmp_path / "out")
     assert not (tmp_path / "out/scores.parquet").exists()
-    prediction.score_slides(model, cohort, splits, tmp_path / "out")
+    pixel_maps.score_slides(model, cohort, splits, tmp_path / "out")
     assert seen == list("abbc")
     assert pd.read_parquet(tmp_path / "out/scores.parquet").equals(pd.read_parquet(tmp_path / "whole/scores.parquet"))
 

@@ -6,7 +6,7 @@ import pytest
 from sklearn.model_selection import StratifiedGroupKFold
 
 from wsilab import WsilabError, split_patients
-from wsilab.patches.splitting import worst_gap
+from wsilab.cohorts.splits import worst_gap
 
 FRACTIONS = {"train": 0.6, "validation": 0.2, "test": 0.2}
 

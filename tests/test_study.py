@@ -14,10 +14,9 @@ from making import TINY, damage_tile, options, small_cohort, wsilab
 from processes import COMMAND
 
 from wsilab.core import machine
-from wsilab.models.precision import trains_in_bfloat16
+from wsilab.networks.precision import trains_in_bfloat16
 from wsilab.studies import runner
-from wsilab.studies.notebooks import lab_notebook
-from wsilab.studies.parameters import PARAMETERS
+from wsilab.studies.notebooks import PARAMETERS, lab_notebook
 from wsilab.studies.settings import study_settings
 
 METRICS = ["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc", "dice"]

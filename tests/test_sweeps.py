@@ -9,11 +9,11 @@ from made_up import made_up_study
 from making import TINY, options, small_cohort, wsilab
 
 from wsilab import Cohort
+from wsilab.labels.classes import STUDY_CLASSES
 from wsilab.patches.batches import windows
-from wsilab.slides.legend import STUDY_CLASSES
 from wsilab.studies.plan import plan_study
+from wsilab.studies.preview import sweep_arms
 from wsilab.studies.settings import study_settings
-from wsilab.studies.sweeps import sweep_arms
 
 
 @pytest.fixture

@@ -13,10 +13,11 @@ from PIL import Image
 from scipy import ndimage
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
-from wsilab.slides.checks import check_slides
+from wsilab.cohorts.checks import check_slides
+from wsilab.cohorts.painting import paint
+from wsilab.labels.classes import NORMAL
 from wsilab.slides.glass import TYPICAL_GLASS, find_glass
-from wsilab.slides.legend import NORMAL, UNKNOWN
-from wsilab.slides.painting import paint
+from wsilab.slides.raster import UNKNOWN
 from wsilab.slides.tissue import TISSUE, TISSUE_HALO, find_tissue
 from wsilab.slides.tissue_map import TissueMap
 

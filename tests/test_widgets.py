@@ -22,14 +22,15 @@ from PIL import Image
 from test_models import by_colour
 
 import wsilab as lab
-from wsilab.models.prediction import predict_slide
-from wsilab.patches.counting import Grid
-from wsilab.patches.extraction import extract_windows
+from wsilab.cohorts.cohort import Scale
+from wsilab.inference.pixel_maps import predict_slide
+from wsilab.labels.classes import CANCER, NORMAL
+from wsilab.labels.corrections import correct
+from wsilab.patches.index import Grid
 from wsilab.patches.sources import folder_source
+from wsilab.patches.windows import extract_windows
 from wsilab.slides import raster
-from wsilab.slides.cohort import Scale
-from wsilab.slides.corrections import correct
-from wsilab.slides.legend import CANCER, NORMAL, UNKNOWN
+from wsilab.slides.raster import UNKNOWN
 
 
 def picture(viewer, name):

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "Cohort": "slides.cohort",
-    "Model": "models.saved",
+    "Cohort": "cohorts.cohort",
+    "Model": "inference.model",
     "Slide": "slides.slide",
     "WsilabError": "core.errors",
     "classify": "api",
@@ -15,13 +15,13 @@ _HOMES = {
     "evaluate": "api",
     "explore": "widgets.explorer",
     "index_patches": "patches.index",
-    "load_model": "models.saved",
+    "load_model": "inference.model",
     "load_study": "studies.results",
     "predict": "api",
-    "read_annotations": "slides.annotations",
+    "read_annotations": "labels.shapes",
     "report": "api",
     "run_study": "studies.runner",
-    "split_patients": "patches.splitting",
+    "split_patients": "cohorts.splits",
     "study": "api",
     "view": "widgets.viewer",
 }

@@ -17,9 +17,9 @@ from .core.errors import WsilabError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from wsilab.models.saved import Model
-    from wsilab.patches.dataset import Dataset
-    from wsilab.slides.cohort import Cohort
+    from wsilab.cohorts.cohort import Cohort
+    from wsilab.inference.model import Model
+    from wsilab.patches.batches import Dataset
     from wsilab.slides.slide import Slide
     from wsilab.studies.classified import ClassifierResults
     from wsilab.studies.results import Results
@@ -35,7 +35,7 @@ def _raise_failures(failures: Mapping[str, str], noun: str) -> None:
 
 
 def _opened(model: "Model | PathLike", precision: str | None, mpp: float | None) -> "Model":
-    from wsilab.models.saved import Model, load_model
+    from wsilab.inference.model import Model, load_model
 
     loaded = model if isinstance(model, Model) else load_model(model)
     return loaded.with_options(precision or loaded.precision, mpp)
@@ -109,7 +109,7 @@ def evaluate(
 
     Write the report in `out`, and return the results. The options are those of `predict`.
     """
-    from wsilab.slides.cohort import as_cohort
+    from wsilab.cohorts.cohort import as_cohort
     from wsilab.studies import classified, evaluation
 
     loaded = _opened(model, precision, model_mpp)
@@ -141,7 +141,7 @@ def predict(
 
     The options are the command's. If slides fail, the others are predicted before the error is raised.
     """
-    from wsilab.scoring.smoothing import Smoothing
+    from wsilab.scoring.decisions import Smoothing
     from wsilab.studies import predictions
 
     smoothing = Smoothing(kind=smooth, radius=radius, threshold=smooth_threshold, min_cells=min_cells)

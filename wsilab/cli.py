@@ -80,7 +80,7 @@ def app() -> None:
 @click.pass_context
 def demo(context: click.Context, folder: Path) -> None:
     """Generate a small cohort and run a quick study on it."""
-    from wsilab.slides.demo import demo_cohort
+    from wsilab.cohorts.demo import demo_cohort
 
     context.invoke(study, cohort=demo_cohort(folder), out=folder / "study", preset="quick")
 
@@ -90,7 +90,7 @@ def demo(context: click.Context, folder: Path) -> None:
 @click.option("--out", type=_PATH, metavar="DIR", help="Where to write the two files, if not in FOLDER.")
 def init(folder: Path, out: Path | None) -> None:
     """Write cohort.yaml and slides.csv for the slides found in FOLDER."""
-    from wsilab.slides.drafting import draft_cohort
+    from wsilab.cohorts.drafting import draft_cohort
 
     path, notes = draft_cohort(folder, out)
     print(*notes, f"Wrote {path} and its slides.csv. Next: wsilab check {shlex.quote(str(path))}", sep="\n")
@@ -102,8 +102,7 @@ def init(folder: Path, out: Path | None) -> None:
 @click.option("--deep", is_flag=True, help="Decode every tile of every level, to find damage.")
 def check(cohort: Path, sheet: Path | None, deep: bool) -> None:
     """Report every problem of a cohort, then summarise it."""
-    from wsilab.slides.checks import checked_cohort
-    from wsilab.slides.summary import by_split, class_areas_by_slide, remarks
+    from wsilab.cohorts.checks import by_split, checked_cohort, class_areas_by_slide, remarks
 
     loaded = checked_cohort(cohort)
     areas = class_areas_by_slide(loaded)
@@ -126,9 +125,9 @@ def check(cohort: Path, sheet: Path | None, deep: bool) -> None:
 @click.option("--downsample", default=8.0, metavar="X", help="Counted from the cohort's median µm/px.")
 def index(cohort: Path, out: Path, size: int, stride: int | None, downsample: float) -> None:
     """List every patch with its category and pixel counts."""
+    from wsilab.cohorts.cohort import Cohort
     from wsilab.core.tables import check_table_path, write_table
     from wsilab.patches.index import index_patches
-    from wsilab.slides.cohort import Cohort
 
     check_table_path(out)
     loaded = Cohort.load(cohort)
@@ -204,9 +203,9 @@ def study(
 @click.option("--shortcut", is_flag=True, help="Judge a window by its centre, not by its area.")
 def extract(cohort: Path, out: Path, size: int, stride: int | None, downsample: float, shortcut: bool) -> None:
     """Save the windows of each annotated area as DIR/<slide>/<class>/*.tif."""
+    from wsilab.cohorts.checks import checked_cohort
     from wsilab.patches.folders import write_patches
     from wsilab.patches.sources import cohort_source
-    from wsilab.slides.checks import checked_cohort
 
     loaded = checked_cohort(cohort)
     source = cohort_source(loaded, size, loaded.scale(downsample), stride or size, shortcut)
@@ -307,7 +306,7 @@ def evaluate(model: Path, source: Path, out: Path, **options: Any) -> None:
 @click.option("--save", type=_PATH, metavar="FILE", help="Save the cheapest model with its rule, as a new .keras file.")
 def costs(folders: Sequence[Path], save: Path | None, **prices: Any) -> None:
     """Compare the models of studies, runs or classifiers by what their mistakes cost. Other mistakes cost 1."""
-    from wsilab.scoring.costs import Costs
+    from wsilab.scoring.decisions import Costs
     from wsilab.studies import costing
 
     priced = costing.price(folders, given := Costs(**prices))
@@ -326,7 +325,7 @@ def costs(folders: Sequence[Path], save: Path | None, **prices: Any) -> None:
 @click.option("--no-browser", is_flag=True, help="Only print the address, as over SSH.")
 def lab(cohort: Path | None, port: int, no_browser: bool) -> None:
     """Copy the lab's notebooks to this folder and open JupyterLab, on a cohort or on the demo."""
-    from wsilab.slides.cohort import Cohort
+    from wsilab.cohorts.cohort import Cohort
     from wsilab.widgets.launcher import copy_notebooks, start_lab
 
     kept = copy_notebooks(Path(), Cohort.load(cohort).path if cohort else None)
@@ -361,7 +360,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def predict_for_worker(job_as_json: str) -> None:
     """Predict one slide, in a process that a cluster's worker has started for it."""
     own_process()
-    from wsilab.models.saved import load_model
+    from wsilab.inference.model import load_model
     from wsilab.slides.slide import Slide
     from wsilab.studies.predictions import SlideJob, predict_once
     from wsilab.views.classes import save_overview

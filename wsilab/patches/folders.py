@@ -17,6 +17,12 @@ import tifffile
 from PIL import Image
 from pydantic import Field
 
+from ..cohorts.cohort import Cohort, Scale
+from ..cohorts.identity import Fingerprints
+from ..cohorts.listing import RENAME, find_files, printable
+from ..cohorts.outputs import EXTRACTION_FILE
+from ..cohorts.pairing import split_named
+from ..cohorts.patients import grouping_notes, names_patients, patients_named
 from ..core.errors import WsilabError, decoding, listed, refuse
 from ..core.files import digest, file_name, fingerprint
 from ..core.progress import progress
@@ -24,13 +30,7 @@ from ..core.records import Record
 from ..core.tables import table_digest, write_table
 from ..core.threads import ahead
 from .batches import patch_windows
-from ..slides.cohort import Cohort, Scale
-from ..slides.identity import Fingerprints
-from ..slides.legend import UNKNOWN
-from ..slides.listing import RENAME, find_files, printable
-from ..slides.outputs import EXTRACTION_FILE
-from ..slides.pairing import split_named
-from ..slides.patients import grouping_notes, names_patients, patients_named
+from ..slides.raster import UNKNOWN
 from ..slides.slide import slide_fingerprint
 
 # %% ../../nbs/patches/folders.ipynb #c04

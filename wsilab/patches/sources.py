@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..cohorts.cohort import Cohort, Scale
+from ..cohorts.enlarging import SlideScales
+from ..cohorts.identity import Fingerprints, patient_fingerprint
 from ..core.errors import WsilabError
+from ..labels.classes import glass_class
 from .batches import Examples, patch_files, patch_windows
-from .counting import Grid
-from .extraction import annotated_cells, extract_windows
 from .folders import read_patches
-from ..slides.cohort import Cohort, Scale
-from ..slides.enlarging import SlideScales
-from ..slides.identity import Fingerprints, patient_fingerprint
-from ..slides.legend import glass_class
+from .index import Grid
+from .windows import annotated_cells, extract_windows
 from ..slides.slide import slide_fingerprint
 
 # %% ../../nbs/patches/sources.ipynb #c04

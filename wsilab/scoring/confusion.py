@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from .intervals import Estimate, Patients, over_patients
 from .metrics import measure_calls, ratio
-from .patients import Patients
-from .statistics import Estimate, over_patients
 
 # %% ../../nbs/scoring/confusion.ipynb #c04
 def confusion(scores: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .statistics import Estimate
-from ..slides.legend import CANCER, NORMAL, OTHER
+from ..labels.classes import CANCER, NORMAL, OTHER
+from .intervals import Estimate
 
 # %% ../../nbs/scoring/shift.ipynb #c04
 def prior_factors(trained: Sequence[float], wanted: Sequence[float]) -> NDArray[np.float64]:

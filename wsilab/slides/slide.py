@@ -20,17 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..core.display import data_url
 from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint, require_utf8
-from ..core.markup import data_url
 from ..core.threads import CORES, ahead
-from .image import Stored
-from .orientation import turned_area, turned_levels
-from .pyramid import Level, at_scale, scaled_size
+from .images import open_stored
+from .pyramid import Level, at_scale, scaled_size, turned_area, turned_levels
 from .raster import Pixels, Raster
-from .slide_files import mrxs_files
-from .stored import open_stored
-from .vendors import CONVERT, VENDOR_SUFFIXES, Scan, is_vendor_format, open_vendor, over
+from .source import Stored
+from .vendors import CONVERT, VENDOR_SUFFIXES, Scan, is_vendor_format, mrxs_files, open_vendor, over
 
 # %% ../../nbs/slides/slide.ipynb #c04
 _TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif", ".btf", ".svs", ".qptiff")

@@ -16,10 +16,9 @@ import pandas as pd
 
 from ..core.threads import ahead
 from ..patches.sampling import Arm
+from ..scoring.intervals import FEWEST, BySeed, Draws, Estimate, Pair, Patients, differences, over_both
 from ..scoring.metrics import MEASURED
-from ..scoring.patients import Draws, Patients
 from ..scoring.shift import Gap, corrected_calls, prior_factors
-from ..scoring.statistics import FEWEST, BySeed, Estimate, Pair, differences, over_both
 from .folder import Result
 from .results import StudyResults
 

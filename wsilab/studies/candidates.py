@@ -13,22 +13,21 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..core.locks import claim
+from ..cohorts.enlarging import coarsest_mpp
+from ..cohorts.identity import pooled_fingerprints
+from ..cohorts.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE
+from ..core.files import claim
 from ..core.tables import write_table
-from ..models.backend import Network
-from ..models.converting import in_float32
-from ..models.resnet import Weights, fill, resnet18
-from ..models.saved import Card, Model
-from ..models.training import Loss, Recipe, cross_entropy
-from ..patches.imbalance import class_weights
-from ..slides.enlarging import coarsest_mpp
-from ..slides.identity import pooled_fingerprints
-from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE
-from .attempts import begin
+from ..execution.provenance import Provenance
+from ..inference.model import Card, Model
+from ..networks.backend import Network
+from ..networks.converting import in_float32
+from ..networks.resnet import Weights, fill, resnet18
+from ..networks.training import Loss, Recipe, cross_entropy
+from ..patches.sampling import class_weights
 from .classifier import Classifier, ClassifierPlan
-from .damage import record_damage
-from .folder import is_finished, refuse_changes
-from .provenance import Provenance
+from .folder import is_finished, record_damage, refuse_changes
+from .run import begin
 from .settings import ClassifierSettings
 
 # %% ../../nbs/studies/candidates.ipynb #c05

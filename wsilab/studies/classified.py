@@ -17,25 +17,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ..cohorts.checks import check_slides
+from ..cohorts.cohort import Cohort, Scale, as_cohort
+from ..cohorts.outputs import CLASSIFIED_FILE, EXTRACTION_FILE
+from ..cohorts.pairing import split_named
 from ..core.errors import WsilabError, listed, refuse
-from ..core.files import digest, relative, remove, write_json
-from ..core.locks import locked
+from ..core.files import digest, locked, relative, remove, write_json
 from ..core.records import READING, Record, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
 from ..scoring.confusion import by_class, confusion, estimates, overall
+from ..scoring.intervals import Estimate
 from ..scoring.regions import Probabilities
-from ..scoring.statistics import Estimate
-from ..scoring.stored import PARTS, SCORES_FILE, read_scored
-from ..slides.checks import check_slides
-from ..slides.cohort import Cohort, Scale, as_cohort
-from ..slides.outputs import CLASSIFIED_FILE, EXTRACTION_FILE
-from ..slides.pairing import split_named
+from ..scoring.score_files import PARTS, SCORES_FILE, read_scored
 from ..slides.raster import Pixels
 from .folder import check_free, corrected_note, refuse_changes
 
 if TYPE_CHECKING:
-    from wsilab.models.saved import Card, Model
+    from wsilab.inference.model import Card, Model
 
 # %% ../../nbs/studies/classified.ipynb #c03
 _MISTAKES, _PART = 24, 2048
@@ -75,7 +74,7 @@ def _figures(scores: pd.DataFrame, classes: Sequence[str]) -> dict[str, Any]:
 
 def _classify(model: "Model", source: Source, patches: pd.DataFrame, out: Path) -> tuple[Probabilities, float]:
     """Classify in parts, each kept until all are done. Return the probabilities, and the seconds that they took."""
-    from wsilab.models.decoding import classify  # here, so that a report loads no TensorFlow
+    from wsilab.inference.cell_maps import classify  # here, so that a report loads no TensorFlow
 
     found, seconds, starts = [], 0.0, range(0, len(patches), _PART)
     for number, start in enumerate(starts, 1):
@@ -107,7 +106,7 @@ def score_patches(
 
     `timed` is told the seconds that classifying took.
     """
-    from wsilab.models.decoding import with_calls
+    from wsilab.inference.cell_maps import with_calls
 
     unlearnt = sorted(set(patches["class"]) - set(model.card.classes))
     classes, (probabilities, seconds) = (*model.card.classes, *unlearnt), _classify(model, source, patches, out)

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..cohorts.checks import checked_cohort
+from ..cohorts.description import SPLITS
+from ..cohorts.enlarging import check_held_out_scale
+from ..cohorts.outputs import CLASSIFIER_FILE
+from ..cohorts.splits import HELD_OUT, hold_out_patients
 from ..core.errors import WsilabError, listed
-from ..core.files import digest, fingerprint
-from ..core.locks import claimed_by_another, locked
+from ..core.files import claimed_by_another, digest, fingerprint, locked
 from ..core.records import READING, Record
 from ..core.tables import table_digest
+from ..execution.provenance import PROVENANCE_FILE
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
-from ..patches.splitting import HELD_OUT, hold_out_patients
-from ..slides.checks import checked_cohort
-from ..slides.enlarging import check_held_out_scale
-from ..slides.outputs import CLASSIFIER_FILE
-from ..slides.table import SPLITS
 from wsilab.studies.folder import (
     SlideFacts,
     changed_slides,
@@ -32,7 +32,6 @@ from wsilab.studies.folder import (
     refuse_changes,
     resampled_otherwise,
 )
-from .provenance import PROVENANCE_FILE
 from .settings import ClassifierSettings, changed_settings
 
 # %% ../../nbs/studies/classifier.ipynb #c04

@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..cohorts.outputs import CLASSIFIER_FILE, STUDY_FILE
 from ..core.errors import WsilabError
 from ..core.files import digest
 from ..core.tables import read_stored_table
-from ..patches.imbalance import class_weights
-from ..scoring.costs import Costs, Rule, cheapest_threshold
-from ..scoring.patients import Draws, Patients
+from ..patches.sampling import class_weights
+from ..scoring.decisions import Costs, Rule, cheapest_threshold
+from ..scoring.intervals import Draws, Patients
+from ..scoring.score_files import read_scored
 from ..scoring.shift import prior_factors
-from ..scoring.stored import read_scored
-from ..slides.outputs import CLASSIFIER_FILE, STUDY_FILE
 from .classified import load_classified
 from .classifier import Classifier
 from .folder import MODEL_FILE
@@ -148,7 +148,7 @@ def save_cheapest(priced: Sequence[Priced], path: Path) -> Path:
             "There are no validation patients with cancer to choose a model on. Give the folder of one run."
         )
 
-    from wsilab.models.saved import load_model  # here, so that a report loads no TensorFlow
+    from wsilab.inference.model import load_model  # here, so that a report loads no TensorFlow
 
     best = min(priced, key=lambda one: one.validation)
     model = load_model(best.folder / MODEL_FILE)

@@ -11,22 +11,21 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from ..cohorts.checks import check_slides
+from ..cohorts.cohort import Cohort, Scale
+from ..cohorts.identity import Fingerprints
+from ..cohorts.outputs import EVALUATION_FILE
 from ..core.errors import WsilabError, refuse
-from ..core.files import relative, remove, write_json
-from ..core.locks import locked
+from ..core.files import locked, relative, remove, write_json
 from ..core.records import READING
+from ..labels.classes import class_order
 from ..scoring.metrics import MEASURED, measure
-from ..scoring.stored import PARTS, SCORES_FILE, SCORING_FILE, Scoring, read_scores
-from ..slides.checks import check_slides
-from ..slides.cohort import Cohort, Scale
-from ..slides.identity import Fingerprints
-from ..slides.legend import class_order
-from ..slides.outputs import EVALUATION_FILE
+from ..scoring.score_files import PARTS, SCORES_FILE, SCORING_FILE, Scoring, read_scores
 from .folder import Scored, SlideFacts, check_free, refuse_changes
 from .results import Results
 
 if TYPE_CHECKING:
-    from wsilab.models.saved import Model
+    from wsilab.inference.model import Model
 
 # %% ../../nbs/studies/evaluation.ipynb #c03
 class Evaluation(Scored):
@@ -87,7 +86,7 @@ def _is_current(stored: Evaluation, out: Path) -> bool:
 
 
 def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> dict[str, float]:
-    from wsilab.models.prediction import score_slides  # here, so that a report loads no TensorFlow
+    from wsilab.inference.pixel_maps import score_slides  # here, so that a report loads no TensorFlow
 
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
     if _subject(before, before.reading) != _subject(started, before.reading):

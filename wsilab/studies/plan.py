@@ -18,21 +18,19 @@ from typing import Any
 
 import pandas as pd
 
+from ..cohorts.checks import check_slides
+from ..cohorts.cohort import Cohort, Scale, as_cohort
+from ..cohorts.description import SPLITS
+from ..cohorts.enlarging import check_held_out_scale
+from ..cohorts.outputs import STUDY_FILE
+from ..cohorts.splits import HELD_OUT, hold_out_patients
 from ..core.errors import WsilabError, listed, refuse, unknown_name
-from ..core.files import relative
-from ..core.locks import locked
+from ..core.files import locked, relative
 from ..core.records import READING
-from ..patches.cuts import cut_patients, without_annotation
-from ..patches.dataset import Dataset
+from ..labels.classes import STUDY_CLASSES
+from ..patches.batches import Dataset
 from ..patches.index import CATEGORIES, class_pixels, index_patches
-from ..patches.sampling import Arm, Cut, Mix, draw, largest_total
-from ..patches.splitting import HELD_OUT, hold_out_patients
-from ..slides.checks import check_slides
-from ..slides.cohort import Cohort, Scale, as_cohort
-from ..slides.enlarging import check_held_out_scale
-from ..slides.legend import STUDY_CLASSES
-from ..slides.outputs import STUDY_FILE
-from ..slides.table import SPLITS
+from ..patches.sampling import Arm, Cut, Mix, cut_patients, draw, largest_total, without_annotation
 from .folder import SlideFacts, Study, changed_slides, check_free, refuse_changes, resampled_otherwise
 from .settings import DEFAULT_MPP, Settings, changed_settings, study_settings
 

@@ -20,24 +20,23 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from ..cohorts.cohort import Cohort
+from ..cohorts.outputs import FORMS, PREDICTIONS_FILE, RECORDS, mark, prediction_files, prediction_name
+from ..cohorts.pairing import pair_files
 from ..core.errors import WsilabError, listed
-from ..core.files import digest, fingerprint
-from ..core.locks import locked
+from ..core.files import digest, fingerprint, locked
 from ..core.records import READING, Record
 from ..core.tables import write_table
-from ..scoring.smoothing import Smoothing
-from ..slides.cohort import Cohort
-from ..slides.geojson import is_predicted
-from ..slides.labelled import LabelledSlide
-from ..slides.legend import UNKNOWN, ClassMap
-from ..slides.outputs import FORMS, PREDICTIONS_FILE, RECORDS, mark, prediction_files, prediction_name
-from ..slides.pairing import pair_files
+from ..execution.jobs import Job, run_jobs, run_python
+from ..execution.status import Board
+from ..labels.geojson import is_predicted
+from ..labels.labelled import LabelledSlide
+from ..scoring.decisions import Smoothing
+from ..slides.raster import UNKNOWN, ClassMap
 from ..slides.slide import Slide, check_mpp, slide_fingerprint, slide_name
-from .board import Board
-from .jobs import Job, run_jobs, run_python
 
 if TYPE_CHECKING:
-    from wsilab.models.saved import Model
+    from wsilab.inference.model import Model
 
 # %% ../../nbs/studies/predictions.ipynb #c03
 @dataclass(frozen=True, kw_only=True)
@@ -128,8 +127,8 @@ Draw = Callable[["Model", Slide, dict[str, ClassMap], Path], None]  # saves a pi
 
 def _predict(model: "Model", slide: Slide, out: Path, options: Options, draw: Draw) -> tuple[str, float, float]:
     """Return a summary, the slide's score, and its longest lesion in mm. The summary explains any NaN."""
-    from wsilab.models.decoding import decode_slide  # here, so that a bad slide shows before TensorFlow loads
-    from wsilab.models.prediction import predict_slide
+    from wsilab.inference.cell_maps import decode_slide  # here, so that a bad slide shows before TensorFlow loads
+    from wsilab.inference.pixel_maps import predict_slide
 
     if model.card.answers == "pixels":
         regions, longest = predict_slide(model, slide, out, bool(options.skip_glass), options.cropped)
@@ -221,7 +220,7 @@ def _predict_on_cluster(
     model: "Model", slides: Sequence[Slide], out: Path, options: Options, scheduler: object
 ) -> dict[str, str]:
     """Have a Dask cluster predict each slide in a process of its own. Return the cause for each that failed."""
-    from wsilab.studies.cluster import connected  # here, since Dask is optional
+    from wsilab.execution.cluster import connected  # here, since Dask is optional
 
     with connected(scheduler, [slide.path for slide in slides], out) as cluster:
         cluster.await_workers()

@@ -14,23 +14,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..cohorts.checks import checked_cohort
+from ..cohorts.cohort import Cohort, on_disk
+from ..cohorts.outputs import CLASSIFIED_FILE, STUDY_FILE
 from ..core.errors import WsilabError
-from ..core.files import require_utf8, write_text
-from ..core.locks import BusyError, claimed_by_another, locked
-from ..slides.checks import checked_cohort
-from ..slides.cohort import Cohort
-from ..slides.cohort_files import on_disk
-from ..slides.outputs import CLASSIFIED_FILE, STUDY_FILE
-from .board import Board
+from ..core.files import BusyError, claimed_by_another, locked, require_utf8, write_text
+from ..execution.jobs import Job, Link, local_places, run_job, run_jobs
+from ..execution.kernels import NotebookError, run_notebook
+from ..execution.status import Board
 from .classifier import plan_classifier
 from .folder import ERROR_FILE, RESULT_FILE, is_finished, run_folder
-from .jobs import Job, Link, local_places, run_job, run_jobs
-from .notebooks import NotebookError, lab_notebook, run_notebook
-from .parameters import read_study_request
+from .notebooks import lab_notebook, read_study_request
 from .plan import Plan, plan_study, store_study
-from .preview import preview
+from .preview import preview, sweep_arms
 from .settings import ClassifierSettings, resolve_settings
-from .sweeps import sweep_arms
 
 # %% ../../nbs/studies/runner.ipynb #c04
 _RESULTS = {"study": RESULT_FILE, "classify": CLASSIFIED_FILE}
@@ -109,7 +106,7 @@ def run_study(
     with ExitStack() as stack:
         places = local_places(min(jobs, len(distributions) * len(seeds)))
         if scheduler and not dry_run:
-            from wsilab.studies.cluster import connected  # here, since Dask is optional
+            from wsilab.execution.cluster import connected  # here, since Dask is optional
 
             cluster = stack.enter_context(connected(scheduler, loaded.files, out))
             native, places = cluster.await_workers(), cluster.places

@@ -12,11 +12,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ..cohorts.description import Microns
 from ..core.errors import WsilabError, unknown_name
 from ..core.typed import validated
-from ..models.precision import trains_in_bfloat16
-from ..patches.imbalance import Weighting
-from ..slides.table import Microns
+from ..networks.precision import trains_in_bfloat16
+from ..patches.sampling import Weighting
 
 # %% ../../nbs/studies/settings.ipynb #c04
 Count = Annotated[int, Field(ge=1, le=10**9)]

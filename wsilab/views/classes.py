@@ -17,15 +17,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.palette import colour_table
+from ..core.display import colour_table
 from ..scoring.metrics import AXIS, curves
-from ..slides.legend import ClassMap
-from ..slides.raster import Pixels
+from ..slides.raster import ClassMap, Pixels
 from ..slides.slide import Slide
 from .pictures import add_legend, picture_grid, plot_pixels, plot_slide, save_picture
 
 if TYPE_CHECKING:
-    from wsilab.models.saved import Model
+    from wsilab.inference.model import Model
 
 # %% ../../nbs/views/classes.ipynb #c04
 def plot_confusion(matrix: pd.DataFrame, ax: Axes | None = None) -> Axes:

@@ -12,10 +12,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ..core.errors import listed
-from ..scoring.froc import RATES, sensitivity_at
-from ..studies.clinical import ClinicalRun, clinical_run, fully_annotated
+from ..scoring.lesions import RATES, sensitivity_at
 from ..studies.folder import Scored
-from ..studies.results import Results
+from ..studies.results import ClinicalRun, Results, clinical_run, fully_annotated
 from .page import Page
 from .plots import arm_colours
 from .wording import counted, mean_and_sd

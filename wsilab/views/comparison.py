@@ -9,10 +9,10 @@ __all__ = ['show_metrics', 'show_differences', 'show_patches', 'show_pixels']
 import matplotlib.pyplot as plt
 import pandas as pd
 
+from ..cohorts.description import SPLITS
+from ..labels.classes import STUDY_CLASSES
+from ..scoring.intervals import seed_interval, welch
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import seed_interval, welch
-from ..slides.legend import STUDY_CLASSES
-from ..slides.table import SPLITS
 from ..studies.analysis import FEW_MIXES, Analysis
 from ..studies.folder import Study
 from ..studies.preview import arms_table, patches_table

@@ -10,8 +10,8 @@ import math
 
 import pandas as pd
 
-from ..scoring.costs import Costs
-from ..scoring.statistics import differences, over_both, over_patients
+from ..scoring.decisions import Costs
+from ..scoring.intervals import differences, over_both, over_patients
 from ..studies.analysis import Analysis
 from ..studies.classified import ClassifierResults
 from ..studies.costing import COSTS_FILE, price_classifier, price_run

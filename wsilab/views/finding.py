@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from ..core.errors import listed
+from ..scoring.intervals import BySeed, Estimate, Pair, differences, over_both, over_patients
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import BySeed, Estimate, Pair, differences, over_both, over_patients
 from ..studies.analysis import FEW_MIXES, Analysis
 from ..studies.classified import ClassifierResults
 from ..studies.evaluation import Evaluation

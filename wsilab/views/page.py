@@ -20,11 +20,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 from pydantic import BaseModel
 
+from ..core.display import data_url
 from ..core.files import write_text, writing
-from ..core.markup import data_url
 from ..core.tables import write_table
-from ..studies.jobs import run_job
-from ..studies.notebooks import lab_notebook, run_notebook
+from ..execution.jobs import run_job
+from ..execution.kernels import run_notebook
+from ..studies.notebooks import lab_notebook
 from .finding import Finding
 from .wording import number
 

@@ -16,12 +16,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from ..core.display import NAMED, colour_table, colours
 from ..core.files import writing
-from ..core.palette import NAMED, colour_table, colours
+from ..labels.classes import STUDY_CLASSES
 from ..patches.batches import Examples
-from ..scoring.maps import CoarseMap, pooled_classes
-from ..slides.legend import STUDY_CLASSES, ClassMap
-from ..slides.raster import Pixels
+from ..scoring.regions import CoarseMap, pooled_classes
+from ..slides.raster import ClassMap, Pixels
 from ..slides.slide import Slide
 
 # %% ../../nbs/views/pictures.ipynb #c04

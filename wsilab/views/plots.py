@@ -17,7 +17,7 @@ from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..core.palette import NAMED, SERIES
+from ..core.display import NAMED, SERIES
 from ..scoring.metrics import METRICS
 
 # %% ../../nbs/views/plots.ipynb #c04

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.locks import locked
-from ..slides.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE, EVALUATION_FILE
+from ..cohorts.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE, EVALUATION_FILE
+from ..core.files import locked
 from ..studies.classified import ClassifierResults, load_classified
 from ..studies.evaluation import load_evaluation
 from ..studies.results import Results, StudyResults, load_study

@@ -15,8 +15,7 @@ from matplotlib.axes import Axes
 
 from ..core.errors import listed
 from ..scoring.metrics import AXIS
-from ..studies.damage import damage_notes
-from ..studies.folder import Scored, corrected_note
+from ..studies.folder import Scored, corrected_note, damage_notes
 from ..studies.results import Results
 from .page import GENERATED, Page
 from .pictures import add_legend, picture_grid, plot_classes, plot_region, plot_slide

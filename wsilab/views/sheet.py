@@ -18,14 +18,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy import ndimage
 
+from ..cohorts.cohort import Cohort
+from ..core.display import colour_table
 from ..core.errors import WsilabError
 from ..core.files import writing
-from ..core.palette import colour_table
 from ..core.progress import progress
-from ..slides.cohort import Cohort
-from ..slides.labelled import LabelledSlide
-from ..slides.legend import UNKNOWN
-from ..slides.raster import Pixels
+from ..labels.labelled import LabelledSlide
+from ..slides.raster import UNKNOWN, Pixels
 from .pictures import add_legend, picture_grid, save_picture
 
 # %% ../../nbs/views/sheet.ipynb #c04

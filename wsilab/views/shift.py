@@ -8,7 +8,7 @@ __all__ = ['show_gap']
 # %% ../../nbs/views/shift.ipynb #c02
 import pandas as pd
 
-from ..scoring.statistics import over_both
+from ..scoring.intervals import over_both
 from ..studies.analysis import EQUAL_RECALL, Analysis
 from .page import Page
 from .wording import gap_sentence, span

@@ -14,9 +14,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from ..core.palette import SERIES, line_colours
+from ..core.display import SERIES, line_colours
+from ..labels.classes import STUDY_CLASSES
 from ..scoring.metrics import METRICS
-from ..slides.legend import STUDY_CLASSES
 from ..studies.analysis import Analysis
 from ..studies.folder import Study
 from ..studies.settings import study_settings

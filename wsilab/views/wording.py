@@ -8,8 +8,8 @@ __all__ = ['counted', 'number', 'mean_and_sd', 'span', 'with_interval', 'too_few
 # %% ../../nbs/views/wording.ipynb #c02
 import math
 
+from ..scoring.intervals import FEWEST, Estimate
 from ..scoring.shift import Gap
-from ..scoring.statistics import FEWEST, Estimate
 
 # %% ../../nbs/views/wording.ipynb #c04
 def counted(count: int, noun: str) -> str:

@@ -15,7 +15,7 @@ import ipywidgets as ui
 import numpy as np
 from PIL import Image
 
-from ..core.markup import data_url
+from ..core.display import data_url
 from ..slides.slide import Slide
 from .layers import Layer
 

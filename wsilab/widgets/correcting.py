@@ -13,8 +13,8 @@ import ipyleaflet
 import ipywidgets as ui
 
 from ..core.errors import WsilabError
-from ..slides.corrections import correct, restore_corrections, stored_corrections
-from ..slides.labelled import LabelledSlide
+from ..labels.corrections import correct, restore_corrections, stored_corrections
+from ..labels.labelled import LabelledSlide
 from .panel import Panel, button, compact, row
 
 # %% ../../nbs/widgets/correcting.ipynb #c03

@@ -21,14 +21,13 @@ import pandas as pd
 import yaml
 from PIL import Image, ImageDraw
 
+from ..cohorts.cohort import Cohort
+from ..core.display import NAMED, data_url, swatches
 from ..core.errors import WsilabError
 from ..core.files import relative, write_text
-from ..core.markup import data_url, swatches
-from ..core.palette import NAMED
 from ..patches.batches import windows
 from ..patches.index import CATEGORIES
 from ..patches.sampling import Mix, draw
-from ..slides.cohort import Cohort
 from ..studies.plan import plan_study
 from ..studies.preview import cancer_patients
 from ..studies.settings import study_settings

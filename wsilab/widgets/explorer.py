@@ -17,10 +17,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
+from ..core.display import data_url
 from ..core.errors import WsilabError
-from ..core.markup import data_url
-from ..scoring.thresholds import Ranking
-from ..slides.labelled import LabelledSlide
+from ..labels.labelled import LabelledSlide
+from ..scoring.metrics import Ranking
 from ..views.plots import STYLE
 from ..views.wording import number
 from .layers import Layer, errors_layer

@@ -14,15 +14,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..core.markup import data_url
-from ..core.palette import NAMED, SERIES, colours
-from ..patches.counting import Grid
-from ..patches.index import CATEGORIES, categorise, slide_counts
-from ..slides.labelled import LabelledSlide
-from ..slides.legend import UNKNOWN, ClassMap, Points
-from ..slides.raster import Raster
+from ..core.display import NAMED, SERIES, colours, data_url
+from ..labels.labelled import LabelledSlide
+from ..patches.index import CATEGORIES, Grid, categorise, slide_counts
+from ..slides.raster import UNKNOWN, ClassMap, Points, Raster
 from ..slides.slide import Slide
-from ..slides.tissue_map import TISSUE, TissueMap
+from ..slides.tissue import TISSUE
+from ..slides.tissue_map import TissueMap
 
 # %% ../../nbs/widgets/layers.ipynb #c04
 CLEAR, _LINE = 254, 253

@@ -15,15 +15,15 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from ..cohorts.cohort import Scale, still_there
+from ..cohorts.outputs import CLASSIFIED_FILE, EVALUATION_FILE
+from ..core.display import line_colours
 from ..core.errors import WsilabError
-from ..core.palette import line_colours
-from ..patches.counting import Grid
+from ..labels.classes import STUDY_CLASSES
+from ..labels.labelled import LabelledSlide
+from ..patches.index import Grid
 from ..scoring.confusion import by_class
-from ..scoring.stored import read_scored
-from ..slides.cohort import Scale, still_there
-from ..slides.labelled import LabelledSlide
-from ..slides.legend import STUDY_CLASSES
-from ..slides.outputs import CLASSIFIED_FILE, EVALUATION_FILE
+from ..scoring.score_files import read_scored
 from ..slides.raster import Pixels
 from ..studies.analysis import Analysis
 from ..studies.classified import load_classified

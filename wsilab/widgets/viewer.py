@@ -15,12 +15,12 @@ from typing import Any
 
 import ipywidgets as ui
 
-from ..core.markup import swatches
-from ..patches.counting import Grid
-from ..slides.cohort import Cohort, Scale
-from ..slides.labelled import LabelledSlide
-from ..slides.legend import STUDY_CLASSES, Legend
-from ..slides.placement import Placement
+from ..cohorts.cohort import Cohort, Scale
+from ..core.display import swatches
+from ..labels.classes import STUDY_CLASSES, Legend
+from ..labels.label_files import Placement
+from ..labels.labelled import LabelledSlide
+from ..patches.index import Grid
 from ..slides.slide import Slide
 from ..studies.plan import usual_downsample
 from .canvas import Canvas
