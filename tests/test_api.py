@@ -21,7 +21,7 @@ from test_predict import AT_2, patch_classifier, with_card
 import wsilab
 from wsilab.labels.classes import STUDY_CLASSES
 from wsilab.networks.backend import keras
-from wsilab.networks.converting import for_prediction
+from wsilab.networks.converting import for_prediction, in_float32
 from wsilab.networks.resnet import resnet18
 from wsilab.networks.unet import UNet
 from wsilab.scoring.decisions import Rule
@@ -186,3 +186,40 @@ print(gc.get_freeze_count(), gc.isenabled(), *map(os.environ.get, ["TF_NUM_INTRA
     environment["TF_NUM_INTRAOP_THREADS"] = "7"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["0", "True", "7", "None"], done.stderr
+
+
+def test_stored_answers_follow_the_weights_the_layers_and_the_card(tmp_path):
+    cohort = wsilab.Cohort.load(write_cohort(tmp_path, {"a": blobs(128, 96, side=16)}, mpp=2))
+    model, pixels = by_colour(AT_2), keras.Input((None, None, 3))
+
+    def lesion(one):
+        return wsilab.predict(one, cohort["a"], tmp_path / "maps")["largest_lesion_mm"].item()
+
+    darkened = wsilab.Model(keras.Model(pixels, model.network(pixels / 8)), model.card)
+    assert lesion(model) > 0 == lesion(darkened)
+    dice = evaluate(model, cohort, tmp_path / "scored")["dice"]
+    assert dice > evaluate(with_card(model, classes=("other", "normal", "cancer")), cohort, tmp_path / "scored")["dice"]
+    assert lesion(model) > 0
+    model.network.set_weights([np.zeros((1, 1, 3, 3)), np.array([9, 0, 0])])
+    assert lesion(model) == 0 == model.predict(noise(8, 8)).argmax(axis=-1).max()
+
+
+def test_a_model_is_the_same_after_saving(tmp_path):
+    model = wsilab.Model(in_float32(UNet(widths=(4, 8), compact=True).build(3, seed=1)), by_colour().card)
+    model.save(tmp_path / "a.keras")
+    assert wsilab.load_model(tmp_path / "a.keras").identity == model.identity
+    with pytest.raises(wsilab.WsilabError, match=r"end in \.keras"):
+        model.save(tmp_path / "a.h5")
+    with pytest.raises(wsilab.WsilabError, match="Multiply them by 255"):
+        model.predict(noise(8, 8) / 255)
+
+
+@pytest.mark.parametrize(
+    ("side", "classes", "activation", "message"),
+    [(None, 3, None, "End it with a softmax"), (None, 2, "softmax", "end in 3"), (64, 3, "softmax", "takes only")],
+)
+def test_a_network_that_does_not_fit_its_card_is_refused(tmp_path, side, classes, activation, message):
+    network = keras.Sequential([keras.Input((side, side, 3)), keras.layers.Conv2D(classes, 1, activation=activation)])
+    cohort = write_cohort(tmp_path, {"a": blobs(64, 64)}, mpp=2)
+    with pytest.raises(wsilab.WsilabError, match=message):
+        wsilab.predict(wsilab.Model(network, by_colour(AT_2).card), cohort, tmp_path / "maps")

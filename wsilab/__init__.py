@@ -10,6 +10,7 @@ _HOMES = {
     "WsilabError": "core.errors",
     "classify": "api",
     "compare": "widgets.explorer",
+    "costs": "api",
     "dataset": "api",
     "design": "widgets.designer",
     "evaluate": "api",

@@ -304,19 +304,20 @@ def evaluate(model: Path, source: Path, out: Path, **options: Any) -> None:
     help="This one mistake costs X.",
 )
 @click.option("--save", type=_PATH, metavar="FILE", help="Save the cheapest model with its rule, as a new .keras file.")
-def costs(folders: Sequence[Path], save: Path | None, **prices: Any) -> None:
+def costs(
+    folders: Sequence[Path],
+    save: Path | None,
+    misses: Sequence[tuple[str, float]],
+    false_alarms: Sequence[tuple[str, float]],
+    mistakes: Sequence[tuple[str, str, float]],
+) -> None:
     """Compare the models of studies, runs or classifiers by what their mistakes cost. Other mistakes cost 1."""
-    from wsilab.scoring.decisions import Costs
-    from wsilab.studies import costing
-
-    priced = costing.price(folders, given := Costs(**prices))
+    by_classes = {(true, called): cost for true, called, cost in mistakes}
+    table = api.costs(
+        folders, misses=dict(sorted(misses)), false_alarms=dict(sorted(false_alarms)), mistakes=by_classes, save=save
+    )
     print("The cost of 1,000 regions or patches, with each model's cheapest rule:")
-    print(costing.cost_table(priced).to_string(index=False, float_format="{:.4g}".format))
-    if save:
-        print(f"Saved the model of {costing.save_cheapest(priced, save)} with its rule as {save}.")
-    for folder in filter(costing.has_report, folders):
-        given.save(folder / costing.COSTS_FILE)
-        _show(api.report(folder).finding, folder)
+    print(table.to_string(index=False, float_format="{:.4g}".format))
 
 
 @app.command()

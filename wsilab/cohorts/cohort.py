@@ -222,6 +222,7 @@ def _clashes(slides: Sequence[LabelledSlide], by_name: bool) -> Iterator[str]:
 
 def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     """Return the cohort of the rows that can be used, and what is wrong with the table."""
+    path = path.expanduser()
     path = path / "cohort.yaml" if path.is_dir() else path
     told, legend = read_description(path)
     table = path.absolute().parent / told.slides

@@ -40,8 +40,9 @@ def classify(model: Model, examples: Examples, label: str = "Classifying") -> Pr
     """Return a row of probabilities for each patch, which is NaN for one that is damaged."""
     size = max(2, min(_BATCH_PIXELS // model.card.size**2, 128))
     probabilities = np.empty((math.ceil(examples.count / size), size, len(model.card.classes)), np.float32)
+    predict = model.predictor()
     for number, (pixels, targets) in enumerate(progress(ordered_batches(examples, size), label, len(probabilities))):
-        probabilities[number] = np.where((targets == UNKNOWN)[:, None], np.nan, model.predict(pixels))
+        probabilities[number] = np.where((targets == UNKNOWN)[:, None], np.nan, predict(pixels))
     return probabilities.reshape(-1, len(model.card.classes))[: examples.count]
 
 

@@ -10,9 +10,8 @@ import hashlib
 import io
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -30,11 +29,13 @@ from ..core.files import digest, writing
 from ..core.machine import has_bfloat16
 from ..core.records import Record
 from ..labels.classes import cancer_class
+from ..labels.labelled import LabelledSlide
 from ..networks.backend import Network, gpu_in_use, keras
-from ..networks.converting import for_prediction
+from ..networks.converting import for_prediction, layers_digest, trial_answers
 from ..networks.vetting import CARD_ENTRY, vet_model
 from ..scoring.decisions import Rule
 from ..scoring.regions import Probabilities
+from ..slides.raster import Pixels
 from ..slides.slide import Slide, check_mpp
 
 # %% ../../nbs/inference/model.ipynb #c04
@@ -95,11 +96,12 @@ class Card(Record):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A Keras `network` and its `card`. After training the network further, make `Model(network, model.card)`."""
+    """A Keras `network` and its `card`. If you train the network further, the model answers with the new weights."""
 
     network: Network
     card: Card
     precision: str = "float32"  # of prediction
+    _rewritten: dict[str, Network] = field(default_factory=dict, init=False, repr=False)  # by `fingerprint`
 
     def predict(self, pixels: ArrayLike) -> Probabilities:
         """Return the probabilities for an RGB image of any size, or a batch of them, with values from 0 to 255.
@@ -109,17 +111,47 @@ class Model:
         images = np.asarray(pixels)
         if images.ndim not in (3, 4) or images.shape[-1] != 3 or not images.size:
             raise WsilabError(f"Expected RGB pixels as (row, column, 3) or a batch of those, not {images.shape}.")
+        if images.dtype.kind == "f" and 0 < images.max() <= 1:
+            raise WsilabError("The pixels lie between 0 and 1, and a model takes 0 to 255. Multiply them by 255.")
         if images.ndim == 3:
             return self.predict(images[None])[0]
         if self.card.answers == "patches":
-            return self._quick.predict_on_batch(images)
+            return self.predictor()(images)
         height, width = images.shape[1:3]
         padding = [(0, 0), (0, -height % self.card.multiple), (0, -width % self.card.multiple), (0, 0)]
-        if np.any(padding):  # with glass, as past a slide's edge
-            images = np.pad(images, padding, constant_values=255)
-        return self._quick.predict_on_batch(images)[:, :height, :width]
+        return self.predictor()(np.pad(images, padding, constant_values=255))[:, :height, :width]  # as with glass
 
-    def map(self, slide: Slide | str | os.PathLike[str], enlarge: bool = False) -> Probabilities:
+    def predictor(self) -> Callable[[Pixels], Probabilities]:
+        """Return the quickest function from a batch to its probabilities, with the weights as they are now."""
+        if (weights := self.fingerprint) not in self._rewritten:
+            self._check_shapes()
+            self._rewritten.clear()
+            self._rewritten[weights] = for_prediction(self.network, self.precision, self._trial_side)
+        return self._rewritten[weights].predict_on_batch
+
+    @property
+    def _trial_side(self) -> int:
+        return math.lcm(self.card.multiple, 32)
+
+    def _check_shapes(self) -> None:
+        takes, gives, classes = self.network.inputs[0].shape, self.network.outputs[0].shape, self.card.classes
+        axes = 4 if self.card.answers == "pixels" else 2
+        if (len(gives), gives[-1]) != (axes, len(classes)):
+            raise WsilabError(
+                f"The network's output has the shape {gives}. For the card's {self.card.answers} of {listed(classes)}, "
+                f"it must have {axes} axes and end in {len(classes)}."
+            )
+        if self.card.answers == "pixels" and any(takes[1:3]):
+            raise WsilabError(f"The network takes only {takes}. Build a U-Net on keras.Input((None, None, 3)).")
+
+    def require_probabilities(self) -> None:
+        """Refuse a network whose answers on a trial picture are not probabilities, such as one that gives logits."""
+        self._check_shapes()
+        answers = trial_answers(self.network, self._trial_side)
+        if answers.min() < 0 or not np.allclose(answers.sum(axis=-1), 1, atol=0.02):
+            raise WsilabError("The network's outputs are not probabilities that sum to 1. End it with a softmax.")
+
+    def map(self, slide: Slide | LabelledSlide | str | os.PathLike[str], enlarge: bool = False) -> Probabilities:
         """Return a slide's probabilities as (row, column, class), with NaN where it is damaged.
 
         A U-Net gives them for each pixel at the model's scale, and a classifier for each cell. A map of over 4 GiB is
@@ -128,7 +160,8 @@ class Model:
         from wsilab.inference.cell_maps import decode  # here, since these modules import this one
         from wsilab.inference.tiling import stitched
 
-        opened = slide if isinstance(slide, Slide) else Slide(slide)
+        opened = slide.slide if isinstance(slide, LabelledSlide) else slide
+        opened = opened if isinstance(opened, Slide) else Slide(opened)
         self.card.check_scale([opened], enlarge)
         return stitched(self, opened) if self.card.answers == "pixels" else decode(self, opened, skip_glass=False)
 
@@ -147,10 +180,6 @@ class Model:
         card = card.model_copy(update={"scale": replace(card.scale, mpp=mpp)}) if mpp else card
         return Model(self.network, card, precision)
 
-    @cached_property
-    def _quick(self) -> Network:
-        return for_prediction(self.network, self.precision, side=math.lcm(self.card.multiple, 32))
-
     def __repr__(self) -> str:
         card = self.card
         scale = f"{card.scale.mpp:.4g} µm/px" if card.scale.mpp else f"downsample {card.scale.downsample:g}"
@@ -159,7 +188,7 @@ class Model:
         weights = f"{self.network.count_params():,} weights"
         return f"Model {self.fingerprint} of {weights}: {', '.join(card.classes)} at {scale}{origin}"
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """A short hash of the weights and the rule, by which a report names the model."""
         rule = f"{self.card.rule.threshold} {self.card.rule.costs}".encode()
@@ -168,11 +197,13 @@ class Model:
     @property
     def identity(self) -> str:
         """A hash of all that the model's answers depend on."""
-        return digest(self.fingerprint, self.precision, self.card.model_dump(mode="json"))
+        return digest(self.fingerprint, layers_digest(self.network), self.precision, self.card.model_dump(mode="json"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""
-        with writing(Path(path)) as partial:
+        if Path(path).suffix != ".keras":
+            raise WsilabError(f"{path}: a model's name must end in .keras.")
+        with writing(Path(path).expanduser()) as partial:
             self.network.save(partial)
             with ZipFile(partial, "a") as archive:
                 archive.writestr(CARD_ENTRY, self.card.model_dump_json(indent=1))
@@ -184,9 +215,9 @@ def load_model(path: str | os.PathLike[str], precision: str = "float32", mpp: fl
     A network with anything but Keras's own layers, or with one that loads or runs something else, is refused.
     `mpp` is the µm/px of the patches that it learnt from, for a model that does not record it.
     """
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise WsilabError(f"{path}: there is no such file. A study's models are in its runs/*/model.keras.")
-    content = Path(path).read_bytes()
+    content = path.read_bytes()
     with decoding(path, remedy="Is it a .keras model that wsilab saved?"), ZipFile(io.BytesIO(content)) as archive:
         if garbled := archive.testzip():
             raise BadZipFile(f"its {garbled} fails its checksum")

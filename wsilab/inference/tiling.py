@@ -75,12 +75,12 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
         pixels, damaged = slide.salvage(x, y, width + 2 * margin, height + 2 * margin, downsample)
         return pixels[None], damaged[centre]
 
-    tiles = zip(corners, ahead(read, corners, depth=1), strict=True)
+    predict, tiles = model.predictor(), zip(corners, ahead(read, corners, depth=1), strict=True)
     for (column, row), (pixels, unread) in progress(tiles, f"Predicting {slide.name}", len(corners)):
         if pixels is None:
             probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
         else:
-            probabilities = model.predict(pixels)[0][centre]
+            probabilities = predict(pixels)[0][centre]
         called = model.card.rule.decide(probabilities, model.card.positive)
         called[unread] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
         yield Predicted(column=column, row=row, probabilities=probabilities, called=called, unread=unread)

@@ -8,6 +8,7 @@ __all__ = ['Batch', 'turned', 'restained', 'Examples', 'windows', 'patch_windows
 
 # %% ../../nbs/patches/batches.ipynb #c02
 import io
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -163,7 +164,7 @@ class Dataset:
         return len(self.rows)
 
     def __getitem__(self, number: int) -> tuple[Pixels, ClassMap]:
-        return self._examples.read(range(len(self))[number])
+        return self._examples.read(range(len(self))[operator.index(number)])
 
     def __repr__(self) -> str:
         patients = self.rows["patient"].nunique()

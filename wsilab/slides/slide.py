@@ -132,7 +132,7 @@ class Slide:
 
     def __init__(self, path: str | os.PathLike[str], mpp: float | None = None, upright: bool = True) -> None:
         """Open a file. `size` is then its level-0 width and height, and `mpp` its µm/px or None."""
-        self.path, self.upright = Path(path).absolute(), upright
+        self.path, self.upright = Path(path).expanduser().absolute(), upright
         require_utf8(self.path.name)
         check_mpp(path, mpp)
         self.name = slide_name(self.path)

@@ -215,10 +215,10 @@ def evaluate_classifier(
 ) -> pd.DataFrame:
     """Score the test split of a cohort or a folder of patches, or everything if there is none."""
     check_free(out, CLASSIFIED_FILE, begun=(out / PARTS).exists())
-    if isinstance(given, Cohort) or not is_patch_folder(Path(given)):
+    if isinstance(given, Cohort) or not is_patch_folder(Path(given).expanduser()):
         source = _cohort_for(model.card, as_cohort(given))
     else:
-        source = _folder_for(model.card, Path(given))
+        source = _folder_for(model.card, Path(given).expanduser())
     patches, notes = _unseen(model.card, source)
     if not enlarge:
         model.card.refuse_coarser({name: source.slide_mpps.get(name) for name in patches["slide"].unique()})

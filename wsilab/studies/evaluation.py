@@ -38,6 +38,7 @@ class Evaluation(Scored):
     validated: bool  # whether some of the slides chose the model's epoch
     metrics: dict[str, float]
     reading: int = 1  # the `READING` of the wsilab that scored it
+    identity: str = ""  # the model's, which also covers its card and its layers
 
 
 def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -> dict[str, float]:
@@ -66,6 +67,7 @@ def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -
         validated=model.card.was_validated_on(fingerprints.values()),
         metrics={},
         reading=READING,
+        identity=model.identity,
     )
     with locked(out / ".lock"):
         return _score(model, tested, started, out)
@@ -91,7 +93,7 @@ def _score(model: "Model", tested: Cohort, started: Evaluation, out: Path) -> di
     before = Evaluation.load(out / EVALUATION_FILE) if (out / EVALUATION_FILE).exists() else started
     if _subject(before, before.reading) != _subject(started, before.reading):
         refuse_changes(out, "evaluation", ["The model, its precision, its scale or the slides differ."])
-    if _is_current(before, out):
+    if before.identity == started.identity and _is_current(before, out):
         before.model_copy(update={"cohort": started.cohort}).save(out / EVALUATION_FILE)
         return before.metrics
     started.save(out / EVALUATION_FILE)

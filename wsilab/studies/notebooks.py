@@ -8,7 +8,7 @@ __all__ = ['PARAMETERS', 'Request', 'read_parameters', 'read_classifier_paramete
 # %% ../../nbs/studies/notebooks.ipynb #c02
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,11 +86,13 @@ def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], r
         rest["distribution"] = rest.pop("distributions")
     named, seeds = rest.pop("distribution", None), rest.pop("seeds", None)
     sweep, settings = rest.pop("sweep", None), study_settings(rest)
-    named = named or ([] if sweep else list(settings.usual_distributions))
+    if not isinstance(named, Iterable) or isinstance(named, str):
+        named = [named] if named else []
+    named = list(named) or ([] if sweep else list(settings.usual_distributions))
     seeds = str(settings.usual_seeds if seeds is None else seeds)
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):
         raise WsilabError(f"`seeds` is {seeds}. It is the number of runs for each distribution, from 1 to 999.")
-    names = map(distribution_name, named if isinstance(named, list | tuple) else [named])
+    names = map(distribution_name, named)
     return settings, list(dict.fromkeys(names)), range(1, int(seeds) + 1)
 
 # %% ../../nbs/studies/notebooks.ipynb #c10

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -175,6 +176,8 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     """
     check_free(out, STUDY_FILE)
     cohort.require_study_classes()
+    if not len(cohort):
+        raise WsilabError("The cohort has no slides.")
     refuse(cohort.path, check_slides(cohort))
     downsample = settings.downsample or usual_downsample(cohort)
     settings = settings.model_copy(update={"downsample": downsample})
@@ -247,9 +250,15 @@ def draw_dataset(
     """Return one run's training patches, or all the patches of a held-out `split`. `given` holds any settings."""
     if split not in SPLITS:
         raise WsilabError(unknown_name("split", split, SPLITS))
-    settings = study_settings({"precision": "float32", **given, "validation": "patients"})
+    if not isinstance(seed, Integral) or seed < 0:
+        raise WsilabError(f"`seed` is {seed!r}. It must be a whole number, 0 or more.")
+    settings = study_settings({"precision": "float32", **given})
+    is_drawn = split == "train" or (split == "validation" and settings.validation == "patches")
     with TemporaryDirectory() as nowhere:  # no study is stored there
-        arms = [distribution] if split == "train" else []
-        plan = plan_study(as_cohort(cohort), settings, arms, Path(nowhere))
-    rows = plan.draw(plan.arm(distribution), seed) if split == "train" else plan.index[plan.index["split"] == split]
+        plan = plan_study(as_cohort(cohort), settings, [distribution] if is_drawn else [], Path(nowhere))
+    if is_drawn:
+        training, validation = plan.hold_out(plan.draw(plan.arm(distribution), seed))
+        rows = training if split == "train" else validation
+    else:
+        rows = plan.index[plan.index["split"] == split]
     return Dataset(plan.cohort, rows.reset_index(drop=True), settings.size, plan.scale)

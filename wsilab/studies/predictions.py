@@ -74,7 +74,7 @@ def noting_failure(failures: dict[str, str], slide: str) -> Iterator[None]:
         failures[slide] = str(error)
 
 
-Given = Slide | Cohort | str | os.PathLike[str]
+Given = Slide | LabelledSlide | Cohort | str | os.PathLike[str]
 _Openers = Iterator[tuple[str, Callable[[], Slide]]]
 
 
@@ -82,10 +82,10 @@ def _openers(given: Given, mpp: float | None) -> _Openers:
     """Yield the name of each slide of a file, folder or cohort, and a way to open it."""
     if isinstance(given, Slide):
         yield given.name, partial(Slide, given.path, mpp or given.mpp, given.upright)
-    elif isinstance(given, Cohort):
-        for one in given:
+    elif isinstance(given, Cohort | LabelledSlide):
+        for one in given if isinstance(given, Cohort) else [given]:
             yield one.name, partial(Slide, one.path, mpp, one.placement.upright) if mpp else partial(_slide_of, one)
-    elif (path := Path(given)).suffix.lower() in (".yaml", ".yml") or (path / "cohort.yaml").exists():
+    elif (path := Path(given).expanduser()).suffix.lower() in (".yaml", ".yml") or (path / "cohort.yaml").exists():
         yield from _openers(Cohort.load(path), mpp)
     else:
         files = [found.slide for found in pair_files(path)[0]] if path.is_dir() else [path]
@@ -99,7 +99,7 @@ def _slide_of(labelled: LabelledSlide) -> Slide:
 def open_slides(given: Given | Iterable[Given], mpp: float | None, failures: dict[str, str]) -> list[Slide]:
     """Return those slides that open, of some files, folders or cohorts. The others go into `failures`."""
     check_mpp("--mpp", mpp)
-    several = [given] if isinstance(given, Slide | Cohort | str | os.PathLike) else list(given)
+    several = [given] if isinstance(given, Slide | LabelledSlide | Cohort | str | os.PathLike) else list(given)
     openers = [opener for one in several for opener in _openers(one, mpp)]
     if not openers:
         raise WsilabError(f"There are no slides to predict in {listed(several) or 'an empty list'}.")

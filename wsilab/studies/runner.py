@@ -16,14 +16,14 @@ from typing import Any
 
 from ..cohorts.checks import checked_cohort
 from ..cohorts.cohort import Cohort, on_disk
-from ..cohorts.outputs import CLASSIFIED_FILE, STUDY_FILE
+from ..cohorts.outputs import CLASSIFIED_FILE, CLASSIFIER_FILE, STUDY_FILE
 from ..core.errors import WsilabError
 from ..core.files import BusyError, claimed_by_another, locked, require_utf8, write_text
 from ..execution.jobs import Job, Link, local_places, run_job, run_jobs
 from ..execution.kernels import NotebookError, run_notebook
 from ..execution.status import Board
 from .classifier import plan_classifier
-from .folder import ERROR_FILE, RESULT_FILE, is_finished, run_folder
+from .folder import ERROR_FILE, RESULT_FILE, check_free, is_finished, run_folder
 from .notebooks import lab_notebook, read_study_request
 from .plan import Plan, plan_study, store_study
 from .preview import preview, sweep_arms
@@ -94,6 +94,7 @@ def run_study(
     settings, distributions, seeds = read_study_request(given)
     loaded, out = checked_cohort(cohort), Path(out)
     if loaded is cohort and not dry_run:
+        plan_study(loaded, settings, distributions, out).check(distributions)  # before anything is written
         loaded = on_disk(loaded, out)
     notes = list[str]()
     if given.get("sweep"):
@@ -123,7 +124,8 @@ def run_study(
 def run_classifier(source: Cohort | str | os.PathLike[str], out: Path, given: Mapping[str, Any]) -> None:
     """Plan, train and score a classifier with the `given` settings, unless `out` holds it already."""
     settings = resolve_settings(given, ClassifierSettings)
-    path = on_disk(source, out).path if isinstance(source, Cohort) else Path(source)
+    check_free(out, CLASSIFIER_FILE)
+    path = on_disk(source, out).path if isinstance(source, Cohort) else Path(source).expanduser()
     require_utf8(path.absolute())
     plan = plan_classifier(path, settings, out)
     print(plan, end="\n\n")
