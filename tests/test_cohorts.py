@@ -347,3 +347,5 @@ def test_a_copy_with_other_tags_is_still_a_copy(tmp_path):
     assert wsilab("check", cohort).status == 0
     write_tiff(tmp_path / "b.tif", Slide(tmp_path / "a.tif").read(0, 0, 96, 96), description="de-identified")
     assert "a.tif, b.tif have the same pixels" in wsilab("check", cohort).err
+    (tmp_path / "slides.csv").write_text("slide,labels,split\na.tif,a_mask.png,train\nb.tif,b_mask.png,train")
+    assert "Slides with the same pixels: a = b." in wsilab("check", cohort).out

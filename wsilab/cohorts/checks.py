@@ -25,22 +25,21 @@ from ..core.progress import progress
 from ..labels.classes import UNLABELLED
 from ..labels.corrections import BACKUP_SUFFIX
 from ..labels.label_files import OutlineLabels
-from ..labels.labelled import find_corrections
+from ..labels.labelled import LabelledSlide, find_corrections
 from ..slides.raster import UNKNOWN
 from ..slides.slide import Slide, slide_fingerprint
 
 # %% ../../nbs/cohorts/checks.ipynb #c04
-def _copies(slides: Iterable[Slide]) -> Iterator[str]:
-    """Name slides whose files differ and whose pixels do not. Loading a cohort has already found identical files."""
-    by_size, by_pixels = defaultdict[object, list[Path]](list), defaultdict[str, list[Path]](list)
-    for slide in slides:
-        by_size[min(slide.size), max(slide.size)].append(slide.path)
-    alike = [path for paths in by_size.values() if len(paths) > 1 for path in paths]
-    for path in progress(alike, "Looking for copies", len(alike)):
-        by_pixels[pixel_fingerprint(path)].append(path)
-    for pixels, paths in by_pixels.items():
-        if pixels and len(set(map(slide_fingerprint, paths))) > 1:
-            yield f"{listed(path.name for path in paths)} have the same pixels, so are copies of one slide. Keep one."
+def _copies(slides: Iterable[LabelledSlide]) -> list[list[LabelledSlide]]:
+    """Group slides whose files differ and whose pixels do not. Loading a cohort has already found identical files."""
+    by_size, by_pixels = defaultdict[object, list[LabelledSlide]](list), defaultdict[str, list[LabelledSlide]](list)
+    for one in slides:
+        by_size[min(one.slide.size), max(one.slide.size)].append(one)
+    alike = [one for group in by_size.values() if len(group) > 1 for one in group]
+    for one in progress(alike, "Looking for copies", len(alike)):
+        by_pixels[pixel_fingerprint(one.path)].append(one)
+    groups = (group for pixels, group in by_pixels.items() if pixels)
+    return [group for group in groups if len({slide_fingerprint(one.path) for one in group}) > 1]
 
 
 def check_slides(cohort: Cohort) -> list[str]:
@@ -49,16 +48,20 @@ def check_slides(cohort: Cohort) -> list[str]:
     for labelled in progress(cohort, "Checking slides", len(cohort)):
         try:
             labelled.slide.salvage(0, 0, 1, 1)  # a PNG or JPEG shows its damage only when decoded
-            opened.append(labelled.slide)
+            opened.append(labelled)
             labelled.holds(cohort.classes[0])  # reads the labels in full
             _ = labelled.layers  # detects the tissue, if the labels depend on that
         except WsilabError as problem:
             problems.append(str(problem))
     if len(problems) > 3 and not any(labelled.legend.meanings for labelled in cohort):  # a draft, as `init` left it
         return [f"`classes` names no label yet. The first of {len(problems)} problems: {problems[0]}"]
-    if any(slide.mpp for slide in opened) and (lacking := [slide.name for slide in opened if not slide.mpp]):
+    if any(one.slide.mpp for one in opened) and (lacking := [one.name for one in opened if not one.slide.mpp]):
         problems.append(f"No µm/px is known for {listed(lacking)}, as it is for the other slides. Give their `mpp`.")
-    return [*problems, *_copies(opened)]
+    for group in _copies(opened):
+        if len({one.split or one.patient for one in group}) > 1:  # so they may be both trained and tested on
+            names = listed(one.path.name for one in group)
+            problems.append(f"{names} have the same pixels, so are copies of one slide. Keep one.")
+    return problems
 
 
 def checked_cohort(given: Cohort | str | os.PathLike[str]) -> Cohort:
@@ -176,6 +179,7 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         "Damaged tiles, which count as unknown": [
             one.name for one in progress(cohort, "Decoding", len(cohort)) if _damaged(one.slide, deep)
         ],
+        "Slides with the same pixels": [" = ".join(one.name for one in group) for group in _copies(cohort)],
         "Label files that several slides share": [
             file.name for file, count in Counter(one.labels_path for one in cohort).items() if file and count > 1
         ],
