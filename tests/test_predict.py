@@ -11,7 +11,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from making import TINY, YAML, blobs, damage_tile, options, small_cohort, stained, write_cohort, write_tiff, wsilab
+from making import (
+    TINY,
+    YAML,
+    blobs,
+    damage_tile,
+    noise,
+    options,
+    small_cohort,
+    stained,
+    write_cohort,
+    write_tiff,
+    wsilab,
+)
 from test_models import by_colour
 
 from wsilab import Cohort, WsilabError, load_model
@@ -178,7 +190,7 @@ def test_a_training_slide_is_known_by_its_pixels_and_by_its_bytes(tmp_path):
 
 def test_the_fingerprint_of_pixels_never_changes(tmp_path):
     pixels = (np.indices((2100, 300, 3)).prod(axis=0) % 251).astype(np.uint8)
-    assert pixel_fingerprint(write_tiff(tmp_path / "a.tif", pixels)) == "4c26090b2abe6f97f4e384c5119ce722"
+    assert pixel_fingerprint(write_tiff(tmp_path / "a.tif", pixels)) == "66b4704f4c54969a7162ffb7923a3d3b"
 
 
 @pytest.mark.parametrize(
@@ -303,3 +315,9 @@ def test_damage_that_tissue_detection_kept_out_of_training_is_recorded(tmp_path)
     for _ in ("detected", "from the cache"):
         record_damage(tmp_path, pd.DataFrame({"slide": ["a"]}), (), Cohort.load(tmp_path))
         assert damage_notes([tmp_path])[0].endswith("are: b (0).")
+
+
+def test_slides_that_differ_only_at_full_resolution_are_told_apart(tmp_path):
+    coarse = noise(1050, 150)
+    paths = [write_tiff(tmp_path / f"{seed}.tif", noise(2100, 300, seed), coarse) for seed in (1, 2)]
+    assert len(set(map(pixel_fingerprint, paths))) == 2

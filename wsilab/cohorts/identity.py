@@ -14,30 +14,35 @@ import secrets
 import unicodedata
 import warnings
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from platformdirs import user_data_path
 
 from .pairing import split_named
 from .patients import patient_in_name
 from ..core.files import digest, locked, write_text
 from ..core.records import cached_arrays
+from ..core.threads import ahead
 from ..labels.labelled import LabelledSlide
 from ..slides.slide import Slide, slide_fingerprint
 
 # %% ../../nbs/cohorts/identity.ipynb #c04
-_OVERVIEW_SIDE = 2048
+_OVERVIEW_SIDE, _SAMPLES = 2048, 8
 
 
 def pixel_fingerprint(path: Path) -> str:
-    """Hash a slide's size and overview, which stay the same whatever is done to its tags. A blank one has no hash."""
+    """Hash a slide's size and pixels, which stay the same whatever is done to its tags. A blank one has no hash."""
 
     def compute() -> dict[str, str]:
         slide = Slide(path, upright=False)
+        across, down = ((np.arange(_SAMPLES) + 0.5) * length // _SAMPLES for length in slide.size)
         with warnings.catch_warnings(action="ignore"):  # damage is reported where it matters
-            pixels = slide.overview(_OVERVIEW_SIDE)[0]
-        blank = (pixels == pixels[0, 0]).all()
+            samples = ahead(lambda corner: slide.salvage(*corner, 8, 8)[0], product(across, down))
+            pixels = np.concatenate([part.reshape(-1, 3) for part in (*samples, slide.overview(_OVERVIEW_SIDE)[0])])
+        blank = (pixels == pixels[0]).all()
         return {"hash": "" if blank else digest(slide.size, hashlib.sha256(pixels.tobytes()).hexdigest())}
 
     return str(cached_arrays("pixels", slide_fingerprint(path), compute)["hash"])
