@@ -193,7 +193,9 @@ def test_names_in_latin_1_get_a_remedy(tmp_path):
     assert r"UTF-8: M\xfcller.tif, M\xfcller/x/1.png. Rename" in wsilab("init", tmp_path).out
     (tmp_path / "slides.csv").write_text("slide,labels\nMüller.tif,none")
     assert r"M\xfcller.tif is not UTF-8. Rename" in wsilab("check", tmp_path).err
-    assert "not UTF-8. Rename" in wsilab("init", tmp_path / LATIN, "--out", tmp_path / "out").err
+    refusal = wsilab("init", tmp_path / LATIN, "--out", tmp_path / "out").err
+    assert r"M\xfcller/x/1.png is not UTF-8" in refusal
+    assert "Rename" in refusal
     assert wsilab("init", tmp_path / LATIN).status == 0
     with pytest.raises(WsilabError, match="names that are not UTF-8"):
         folder_source(tmp_path)

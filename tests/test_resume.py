@@ -262,7 +262,6 @@ def test_a_full_disk_fails_the_run_with_that_cause(unbroken, tmp_path, monkeypat
     notebook.cells.insert(2, nbformat.v4.new_code_cell(full))
     nbformat.write(notebook, tmp_path / "full.ipynb")
     monkeypatch.setattr("wsilab.studies.runner.lab_notebook", lambda _: tmp_path / "full.ipynb")
-    monkeypatch.setattr("wsilab.cli._report", print)
     done = wsilab(*study(unbroken / "cohort", tmp_path / "out", "--distribution", "natural")[len(COMMAND) :])
     assert done.status == 1
     assert "natural, seed 1: OSError: [Errno 28] No space left on device" in done.err

@@ -332,6 +332,7 @@ def lab(cohort: Path | None, port: int, no_browser: bool) -> None:
     kept = copy_notebooks(Path(), Cohort.load(cohort).path if cohort else None)
     if kept:
         print(f"Kept your {listed(kept)}. Each names its own cohort or folder in its first cell.")
+        print("If you have upgraded wsilab since they were copied, move them away and run this again for new copies.")
     if not cohort and "explore.ipynb" not in kept:
         print("No cohort was given, so the notebooks use the generated demo.")
     start_lab(Path(), port, not no_browser)

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 from . import camelyon
-from .listing import RENAME, name_key, printable
+from .listing import name_key, printable
 from .outputs import EXTRACTION_FILE
 from .pairing import Found, pair_files, sift_files
 from .patients import grouping_notes, patients_named
@@ -167,8 +167,6 @@ def _table(found: Sequence[Found], out: Path, findings: Mapping[str, str] | None
             cells |= camelyon.known_cells(one.name, findings)
         if one.masks or one.outlines:
             cells["labels"] = relative(one.labels, out) if one.labels else ""
-        if unwritable := [printable(text) for text in cells.values() if printable(text) != text]:
-            raise WsilabError(f"A table cannot hold the path {unwritable[0]}, which is not UTF-8. {RENAME}")
         rows.append(cells)
     return pd.DataFrame(rows)
 
