@@ -12,6 +12,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -194,10 +195,14 @@ class Model:
         rule = f"{self.card.rule.threshold} {self.card.rule.costs}".encode()
         return hashlib.sha256(b"".join([rule, *(one.tobytes() for one in self.network.get_weights())])).hexdigest()[:12]
 
+    @cached_property
+    def _layers_digest(self) -> str:
+        return layers_digest(self.network)
+
     @property
     def identity(self) -> str:
         """A hash of all that the model's answers depend on."""
-        return digest(self.fingerprint, layers_digest(self.network), self.precision, self.card.model_dump(mode="json"))
+        return digest(self.fingerprint, self._layers_digest, self.precision, self.card.model_dump(mode="json"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""
