@@ -1,15 +1,19 @@
 import shutil
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
-from making import YAML, blobs, damage_tile, noise, write_cohort, write_png, write_tiff, wsilab
+from making import TINY, YAML, blobs, damage_tile, noise, write_cohort, write_png, write_tiff, wsilab
 from outline_files import annotation, asap, square
 from PIL import Image
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
 from wsilab.cohorts.checks import checked_cohort
 from wsilab.labels.classes import CANCER
+from wsilab.studies.classifier import plan_classifier
+from wsilab.studies.plan import plan_study
+from wsilab.studies.settings import ClassifierSettings, Settings
 from wsilab.views.sheet import overlaid
 
 NAMES, PATIENTS = ["a.1", "a.2", "x", "é y"], ["007", "7", "1e3", "NA"]
@@ -349,3 +353,34 @@ def test_a_copy_with_other_tags_is_still_a_copy(tmp_path):
     assert "a.tif, b.tif have the same pixels" in wsilab("check", cohort).err
     (tmp_path / "slides.csv").write_text("slide,labels,split\na.tif,a_mask.png,train\nb.tif,b_mask.png,train")
     assert "Slides with the same pixels: a = b." in wsilab("check", cohort).out
+
+
+def copied_training_slides(folder):
+    """Write five training slides, each under three names with other tags, and a test slide."""
+    masks = {name: blobs(240, 200, number) for number, name in enumerate("abcdet")}
+    cohort = write_cohort(folder, masks, ["train"] * 5 + ["test"])
+    with (folder / "slides.csv").open("a") as table:
+        for name, copy in product("abcde", "xy"):
+            write_tiff(
+                folder / f"{name}{copy}.tif", Slide(folder / f"{name}.tif").read(0, 0, 240, 200), description=copy
+            )
+            table.write(f"{name}{copy}.tif,{name}_mask.png,train\n")
+    return cohort
+
+
+def test_copies_among_the_training_slides_are_held_out_together(tmp_path):
+    cohort = copied_training_slides(tmp_path)
+    study = plan_study(Cohort.load(cohort), Settings(**TINY), ["natural"], tmp_path / "study").study
+    patches = plan_classifier(cohort, ClassifierSettings(preset="quick", size=16), tmp_path / "classifier").patches
+    for splits in (pd.Series(study.splits), patches.groupby(patches["slide"].astype(str))["split"].first()):
+        assert set(splits) == {"train", "validation", "test"}
+        assert splits.groupby(lambda name: name[0]).nunique().max() == 1
+
+
+def test_a_study_that_parted_copies_takes_no_new_runs(tmp_path):
+    cohort, settings = Cohort.load(copied_training_slides(tmp_path)), Settings(**TINY)
+    study = plan_study(cohort, settings, ["natural"], tmp_path / "study").study
+    parted = study.model_copy(update={"splits": study.splits | {"a": "train", "ax": "validation"}})
+    parted.save(tmp_path / "study" / "study.json")
+    with pytest.raises(WsilabError, match="a, ax, ay have the same pixels and lie in two splits"):
+        plan_study(cohort, settings, ["natural"], tmp_path / "study")

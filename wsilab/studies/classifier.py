@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..cohorts.checks import checked_cohort
+from ..cohorts.checks import checked_cohort, patient_groups
 from ..cohorts.description import SPLITS
 from ..cohorts.enlarging import check_held_out_scale
 from ..cohorts.outputs import CLASSIFIER_FILE
@@ -108,7 +108,8 @@ def _split(source: Source, method: str) -> pd.Series:
     if not wanted:
         return splits
     if (patches["patient"] != "").all():
-        patients = patches["patient"].astype(str)
+        groups = patient_groups(source.cohort or ())
+        patients = patches["patient"].astype(str).map(lambda patient: groups.get(patient, patient))
         counts = pd.crosstab(patients, patches["class"].astype(str))
         with warnings.catch_warnings(action="ignore"):  # `_notes` names the classes that a set lacks
             return patients.map(hold_out_patients(counts, splits.groupby(patients).first(), wanted, method))

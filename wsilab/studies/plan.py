@@ -19,7 +19,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..cohorts.checks import check_slides
+from ..cohorts.checks import check_slides, parted_copies, patient_groups
 from ..cohorts.cohort import Cohort, Scale, as_cohort
 from ..cohorts.description import SPLITS
 from ..cohorts.enlarging import check_held_out_scale
@@ -37,9 +37,10 @@ from .settings import DEFAULT_MPP, Settings, changed_settings, study_settings
 
 # %% ../../nbs/studies/plan.ipynb #c05
 def _splits(cohort: Cohort, pixels: pd.DataFrame, settings: Settings) -> dict[str, str]:
-    counts = pixels.groupby([labelled.patient for labelled in cohort]).sum()
+    groups = patient_groups(cohort)
+    counts = pixels.groupby([groups[labelled.patient] for labelled in cohort]).sum()
     counts = counts.assign(patients=1, with_cancer=counts["cancer_pixels"] > 0)
-    sets = pd.Series({labelled.patient: labelled.split for labelled in cohort})
+    sets = pd.Series({groups[labelled.patient]: labelled.split for labelled in cohort})
     given = set(sets) - {""}
     if given and "train" not in given:
         raise WsilabError(f"{cohort.path} marks no slide as `train`. Mark some, or remove the `split` column.")
@@ -54,7 +55,7 @@ def _splits(cohort: Cohort, pixels: pd.DataFrame, settings: Settings) -> dict[st
     for name in wanted:
         with warnings.catch_warnings(action="ignore"):  # `cautions` speaks of sets without cancer
             sets = hold_out_patients(counts, sets, [name])
-    return {labelled.name: sets[labelled.patient] for labelled in cohort}
+    return {labelled.name: sets[groups[labelled.patient]] for labelled in cohort}
 
 
 def usual_downsample(cohort: Cohort) -> float:
@@ -185,6 +186,7 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     stored = Study.load(out / STUDY_FILE) if (out / STUDY_FILE).exists() else None
     if stored:
         changes = [*changed_settings(settings, stored.settings), *changed_slides(slides, stored.slides)]
+        changes += parted_copies(cohort, stored.splits)
         refuse_changes(out, "study", [*changes, *resampled_otherwise(stored.reading, cohort, cohort.scale(downsample))])
     size, stride = settings.size, settings.stride or settings.size // 2
     index = index_patches(cohort, size=size, stride=stride, downsample=downsample)
