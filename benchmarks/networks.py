@@ -23,7 +23,7 @@ from wsilab.core.machine import has_bfloat16, onednn_by_default
 from wsilab.execution.jobs import Link
 from wsilab.execution.kernels import run_notebook
 from wsilab.inference.model import Card, Model
-from wsilab.labels.classes import CANCER, STUDY_CLASSES
+from wsilab.labels.classes import PAPER_CLASSES
 from wsilab.networks.backend import keras
 from wsilab.networks.resnet import _PARTS, resnet18
 from wsilab.networks.training import Recipe, train
@@ -37,6 +37,7 @@ from wsilab.studies.run import network_for, recipe_for
 from wsilab.studies.settings import study_settings
 from wsilab.views.classes import save_overview
 
+CANCER = PAPER_CLASSES.index("cancer")
 PAPER, SLIDE = UNet(widths=(64, 128, 256, 512, 1024), compact=False), FOLDER / "256.svs"
 NARROW = UNet(widths=(16, 32, 64, 128, 256), compact=False)
 _TRIED = {"segment": [(1, 0), (2, 0), (4, 2), (8, 1)], "classify": [(8, 0), (16, 2), (32, 1)]}  # batch, workers
@@ -92,7 +93,7 @@ def segment():
     network = _taught(NARROW)
     np.savez(weights := FOLDER / "unet.npz", *network.get_weights())
     card = Card(
-        classes=STUDY_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=NARROW.reach, multiple=16
+        classes=PAPER_CLASSES, scale=Scale(mpp=8 * MPP, downsample=8), size=384, reach=NARROW.reach, multiple=16
     )
     mine = _predicting(Model(network, card), lambda out: tifffile.imread(out / "256.probability.ome.tif") / 255, (4, 8))
     inner = np.s_[96:2400, 96:2400]  # past the slide's edge, they pad with another colour
@@ -119,7 +120,7 @@ def classify():
         for part, array in zip(_PARTS.get(type(layer).__name__, ()), layer.get_weights(), strict=False)
     }
     np.savez(weights := FOLDER / "resnet.npz", **named)
-    card = Card(classes=STUDY_CLASSES, scale=Scale(mpp=4 * MPP, downsample=4), size=256, answers="patches")
+    card = Card(classes=PAPER_CLASSES, scale=Scale(mpp=4 * MPP, downsample=4), size=256, answers="patches")
     mine = _predicting(
         Model(network, card), lambda out: pd.read_csv(out / "256.cells.csv").filter(regex="^p_").to_numpy(), (1.5, 2)
     )

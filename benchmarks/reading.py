@@ -16,7 +16,6 @@ from wsilab import Cohort, Slide, index_patches
 from wsilab.cli import app
 from wsilab.core.threads import CORES
 from wsilab.patches.batches import ordered_batches, windows
-from wsilab.patches.index import PIXEL_COLUMNS
 
 ROWS = 6144  # of each slide's pixels, from the top
 
@@ -114,7 +113,9 @@ def index():
         "outlines": _drawn,
     }.items():
         mine = ours(
-            lambda _, kind=kind: index_patches(Cohort.load(FOLDER / f"{kind}.yaml"), downsample=1)[PIXEL_COLUMNS[1:]]
+            lambda _, kind=kind: index_patches(Cohort.load(FOLDER / f"{kind}.yaml"), downsample=1)[
+                ["cancer_pixels", "normal_pixels"]
+            ]
         )
         rivals = {"NumPy on threads": ours(lambda _, mask=mask: _count_each(mask()))}
         slack = 0.01 * 384**2 * (kind == "outlines")  # Pillow also fills the pixels that an outline touches

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from wsilab.cohorts.cohort import Scale
-from wsilab.patches.sampling import Arm
 from wsilab.scoring.metrics import measure
 from wsilab.studies.analysis import Analysis
-from wsilab.studies.folder import Result, SlideFacts, Study
+from wsilab.studies.folder import Arm, Result, SlideFacts, Study
 from wsilab.studies.results import StudyResults
 from wsilab.studies.settings import study_settings
 

@@ -19,7 +19,7 @@ from test_models import by_colour
 from test_predict import AT_2, patch_classifier, with_card
 
 import wsilab
-from wsilab.labels.classes import STUDY_CLASSES
+from wsilab.labels.classes import PAPER_CLASSES
 from wsilab.networks.backend import keras
 from wsilab.networks.converting import for_prediction, in_float32
 from wsilab.networks.resnet import resnet18
@@ -86,7 +86,7 @@ def test_predict_takes_slides_folders_and_cohorts_and_equals_the_command(tmp_pat
 
 
 def reordered(model, classes):
-    order, network = [STUDY_CLASSES.index(name) for name in classes], by_colour().network
+    order, network = [PAPER_CLASSES.index(name) for name in classes], by_colour().network
     network.set_weights([weights[..., order] for weights in model.network.get_weights()])
     return replace(with_card(model, classes=classes), network=network)
 

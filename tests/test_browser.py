@@ -12,10 +12,10 @@ from urllib.parse import urlparse
 import psutil
 import pytest
 from made_up import ODD, made_up_study
+from paper import CANCER
 from playwright.sync_api import expect, sync_playwright
 
 from wsilab import Cohort
-from wsilab.labels.classes import CANCER
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 QUIET = [

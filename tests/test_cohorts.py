@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from making import TINY, YAML, blobs, damage_tile, noise, write_cohort, write_png, write_tiff, wsilab
 from outline_files import annotation, asap, square
+from paper import CANCER
 from PIL import Image
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
 from wsilab.cohorts.checks import checked_cohort
-from wsilab.labels.classes import CANCER
 from wsilab.studies.classifier import plan_classifier
 from wsilab.studies.plan import plan_study
 from wsilab.studies.settings import ClassifierSettings, Settings

@@ -5,10 +5,10 @@ import pytest
 import tifffile
 from making import CLASS_OF_VALUE, YAML, blobs, damage_tile, noise, stained, write_cohort, write_png, write_tiff
 from outline_files import annotation, asap, feature, qupath, square
+from paper import CANCER, NORMAL, OTHER
 from PIL import Image
 
 from wsilab import Cohort, Slide, WsilabError
-from wsilab.labels.classes import CANCER, NORMAL, OTHER
 from wsilab.slides.raster import UNKNOWN
 
 MASK = blobs(200, 120, values=(0, 1, 2, 9), side=20)

@@ -12,13 +12,13 @@ from wsilab.cohorts.cohort import Scale
 from wsilab.inference.model import Card, Model
 from wsilab.inference.pixel_maps import predict_slide, score_slides
 from wsilab.inference.tiling import Tiling, predict_tiles
-from wsilab.labels.classes import STUDY_CLASSES
+from wsilab.labels.classes import PAPER_CLASSES
 from wsilab.networks.backend import keras
 from wsilab.networks.training import Recipe, train, validation_loss
 from wsilab.patches.batches import Examples, training_batches, windows
-from wsilab.patches.sampling import Arm
 from wsilab.scoring.score_files import read_scores
 from wsilab.slides.raster import UNKNOWN
+from wsilab.studies.folder import Arm
 from wsilab.studies.run import network_for, recipe_for, unet_for
 from wsilab.studies.settings import study_settings
 
@@ -30,7 +30,7 @@ def by_colour(scale=LEVEL_0):
     network = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(3, 1, activation="softmax")])
     colours = np.array([[240, 240, 240], [220, 120, 170], [90, 60, 150]]) / 30
     network.set_weights([colours.T.reshape(1, 1, 3, 3) / 30, -(colours**2).sum(axis=1) / 2])
-    return Model(network, Card(classes=STUDY_CLASSES, scale=scale, size=32, reach=0, multiple=1))
+    return Model(network, Card(classes=PAPER_CLASSES, scale=scale, size=32, reach=0, multiple=1))
 
 
 @pytest.mark.parametrize("preset", ["standard", "quick", pytest.param("paper", marks=pytest.mark.slow)])
@@ -42,7 +42,7 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
     )
     model = Model(
         network,
-        Card(classes=STUDY_CLASSES, scale=LEVEL_0, size=settings.size, reach=unet.reach, multiple=unet.multiple),
+        Card(classes=PAPER_CLASSES, scale=LEVEL_0, size=settings.size, reach=unet.reach, multiple=unet.multiple),
     )
     image = noise(2 * region + 21, region + 7)
     slide = Slide(write_tiff(tmp_path / "a.tif", image))

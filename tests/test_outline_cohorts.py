@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 from making import stained, write_png, write_tiff, wsilab
 from outline_files import annotation, asap, box, feature, imagescope, layer, qupath, region, saved, square
+from paper import CANCER, NORMAL, OTHER
 
 from wsilab import Cohort, WsilabError, read_annotations
 from wsilab.core.errors import DamagedError
 from wsilab.core.files import digest
 from wsilab.labels import formats
-from wsilab.labels.classes import CANCER, NORMAL, OTHER, Legend
+from wsilab.labels.classes import Legend
 from wsilab.labels.corrections import correct, restore_corrections, stored_corrections
 from wsilab.labels.geojson import is_predicted, write_geojson
 from wsilab.patches.windows import areas_of

@@ -8,11 +8,11 @@ import pytest
 import tifffile
 from making import YAML, write_png
 from outline_files import annotation, asap, box, feature, qupath
+from paper import CANCER, NORMAL
 from PIL import Image
 from vendor_files import smooth, write_leica
 
 from wsilab import Cohort, WsilabError, read_annotations
-from wsilab.labels.classes import CANCER, NORMAL
 from wsilab.labels.corrections import correct
 from wsilab.slides.raster import UNKNOWN
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from making import TINY, blobs, options, small_cohort, write_png, wsilab
+from paper import PAPER
 
 from wsilab import Cohort, WsilabError
-from wsilab.patches.index import CATEGORIES
 from wsilab.patches.sampling import Mix, draw, largest_total
 from wsilab.studies.notebooks import read_study_request
 from wsilab.studies.plan import join_study, plan_study
@@ -29,15 +29,17 @@ def plan(cohort, out, how=plan_study, **changes):
     st.booleans(),
 )
 def test_the_default_total_is_filled_at_the_ratio_without_repeats(sizes, parts, pooled):
-    index = pd.DataFrame({"category": pd.Series(CATEGORIES).repeat(sizes).tolist()})
-    available = dict(zip(CATEGORIES, sizes, strict=True))
-    mixes = [Mix.of(name, available, mixed_as_cancer=pooled) for name in ("natural", ":".join(map(str, parts)))]
+    index = pd.DataFrame({"category": pd.Series(PAPER.categories).repeat(sizes).tolist()})
+    available = dict(zip(PAPER.categories, sizes, strict=True))
+    mixes = [
+        Mix.of(name, available, PAPER, mixed_as_positive=pooled) for name in ("natural", ":".join(map(str, parts)))
+    ]
     total = largest_total(mixes, cap=10**6)
     for mix in mixes:
-        drawn = draw(index, mix.arm(total, 1), seed=3)
+        drawn = draw(index, mix.quota(total), PAPER, seed=3)
         assert len(drawn) == drawn.index.nunique() == total
     found = drawn["category"].replace({"mixed": "cancer"} if pooled and len(parts) == 3 else {}).value_counts()
-    for category, part in zip(CATEGORIES, [*parts, 0], strict=False):
+    for category, part in zip(PAPER.categories, [*parts, 0], strict=False):
         assert abs(found.get(category, 0) - total * part / sum(parts)) < 1
     assert any((total + 1) * share > mix.available[name] for mix in mixes for name, share in mix.shares.items())
 
@@ -55,7 +57,7 @@ def test_paper_preset_has_the_published_values():
 
 def test_whole_patients_are_held_out_whatever_the_seed(cohort, tmp_path):
     planned = plan(cohort, tmp_path / "out")
-    parts = [planned.hold_out(draw(planned.training, planned.arm("balanced"), seed)) for seed in (1, 2)]
+    parts = [planned.hold_out(draw(planned.training, planned.arm("balanced").quota, PAPER, seed)) for seed in (1, 2)]
     assert len(planned.slides("validation")) == 1
     assert parts[0][1].equals(parts[1][1])
     for training, validation in parts:
@@ -66,7 +68,7 @@ def test_whole_patients_are_held_out_whatever_the_seed(cohort, tmp_path):
 
 def test_the_papers_validation_is_a_fifth_of_the_drawn_patches(cohort, tmp_path):
     planned = plan(cohort, tmp_path / "out", preset="paper", downsample=1, total=30)
-    drawn = draw(planned.training, planned.arm("1:1:1"), 1)
+    drawn = draw(planned.training, planned.arm("1:1:1").quota, PAPER, 1)
     training, validation = planned.hold_out(drawn)
     assert (len(training), len(validation), len(planned.slides("train"))) == (24, 6, 5)
     assert sorted([*training.index, *validation.index]) == sorted(drawn.index)
@@ -87,7 +89,8 @@ def test_without_splits_the_tables_order_changes_nothing(tmp_path):
     assert set(first.study.splits.values()) == {"train", "validation", "test"}
     assert first.study.splits == second.study.splits
     one, two = (
-        draw(it.training, it.arm("natural"), 1)[["slide", "x", "y"]].to_numpy().tolist() for it in (first, second)
+        draw(it.training, it.arm("natural").quota, PAPER, 1)[["slide", "x", "y"]].to_numpy().tolist()
+        for it in (first, second)
     )
     assert one == two
 

@@ -9,7 +9,7 @@ from made_up import made_up_study
 from making import TINY, options, small_cohort, wsilab
 
 from wsilab import Cohort
-from wsilab.labels.classes import STUDY_CLASSES
+from wsilab.labels.classes import PAPER_CLASSES
 from wsilab.patches.batches import windows
 from wsilab.studies.plan import plan_study
 from wsilab.studies.preview import sweep_arms
@@ -21,10 +21,10 @@ def plan(tmp_path):
     return plan_study(Cohort.load(small_cohort(tmp_path)), study_settings({**TINY, "total": 150}), [], tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", STUDY_CLASSES)
+@pytest.mark.parametrize("name", PAPER_CLASSES)
 def test_a_cut_takes_one_class_from_whole_patients_and_leaves_the_rest(plan, name):
     whole, half, quarter = (plan.arm(f"natural{cut}") for cut in ("", f"@50%-{name}", f"@25%-{name}"))
-    everything, number = plan.draw(whole, 1), STUDY_CLASSES.index(name)
+    everything, number = plan.draw(whole, 1), PAPER_CLASSES.index(name)
     keeping = []
     for arm in (half, quarter):
         drawn = plan.draw(arm, 1)
@@ -35,7 +35,7 @@ def test_a_cut_takes_one_class_from_whole_patients_and_leaves_the_rest(plan, nam
         )
         examples = windows(plan.cohort, drawn, 32, plan.scale)
         seen = np.array([np.bincount(examples.read(row)[1].ravel(), minlength=3)[:3] for row in range(len(drawn))])
-        assert np.array_equal(seen, drawn[[f"{one}_pixels" for one in STUDY_CLASSES]])
+        assert np.array_equal(seen, drawn[[f"{one}_pixels" for one in PAPER_CLASSES]])
         keeping.append(set(drawn["patient"][seen[:, number] > 0]))
         there = (plan.training["patient"].isin(keeping[-1]) & plan.training["category"].isin(own)).sum()
         assert drawn["category"].isin(own).sum() == min(whole.counts[name], there)

@@ -9,13 +9,13 @@ import scans
 import tifffile
 from making import damage_tile, stained, write_cohort, write_png, write_tiff, wsilab
 from outline_files import real
+from paper import NORMAL
 from PIL import Image
 from scipy import ndimage
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
 from wsilab.cohorts.checks import check_slides
 from wsilab.cohorts.painting import paint
-from wsilab.labels.classes import NORMAL
 from wsilab.slides.glass import TYPICAL_GLASS, find_glass
 from wsilab.slides.raster import UNKNOWN
 from wsilab.slides.tissue import TISSUE, TISSUE_HALO, find_tissue

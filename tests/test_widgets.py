@@ -18,13 +18,13 @@ from ipywidgets.widgets.widget import _instances
 from made_up import ODD, made_up_study
 from making import TINY, blobs, noise, small_cohort, write_cohort, write_tiff, wsilab
 from outline_files import feature, qupath, square
+from paper import CANCER, NORMAL
 from PIL import Image
 from test_models import by_colour
 
 import wsilab as lab
 from wsilab.cohorts.cohort import Scale
 from wsilab.inference.pixel_maps import predict_slide
-from wsilab.labels.classes import CANCER, NORMAL
 from wsilab.labels.corrections import correct
 from wsilab.patches.index import Grid
 from wsilab.patches.sources import folder_source

@@ -23,7 +23,7 @@ from .description import SPLITS
 from .identity import pixel_fingerprint
 from ..core.errors import WsilabError, listed, refuse
 from ..core.progress import progress
-from ..labels.classes import UNLABELLED
+from ..labels.classes import PAPER_CLASSES, UNLABELLED, Classes
 from ..labels.corrections import BACKUP_SUFFIX
 from ..labels.label_files import OutlineLabels
 from ..labels.labelled import LabelledSlide, find_corrections
@@ -112,10 +112,9 @@ def by_split(cohort: Cohort, areas: pd.DataFrame) -> pd.DataFrame:
         {"split": [one.split or "all" for one in cohort], "patient": [one.patient for one in cohort]}, areas.index
     )
     table = slides.groupby("split")["patient"].agg(slides="size", patients="nunique")
-    if "cancer" in cohort.classes:
-        table["with cancer"] = (
-            pd.Series([one.holds("cancer") for one in cohort], areas.index).groupby(slides["split"]).sum()
-        )
+    if positive := cohort.roles.positive:
+        holding = pd.Series([one.holds(positive) for one in cohort], areas.index)
+        table[f"with {positive}"] = holding.groupby(slides["split"]).sum()
     sums = areas.groupby(slides["split"]).sum()
     table = table.join((100 * sums.div(sums.sum(axis=1), axis=0)).add_suffix(" %"))
     return table.loc[[split for split in (*SPLITS, "all") if split in table.index]].reset_index()
@@ -190,6 +189,11 @@ def remarks(cohort: Cohort, areas: pd.DataFrame, deep: bool = False) -> Iterator
         yield "No slide states its µm/px, so all are taken to be at one scale. If you know it, give `mpp`."
     if len({one.patient for one in cohort}) == len(cohort) > 1:
         yield "Each slide is a patient of its own. If one person has several, give them the same `patient`."
+    if cohort.roles.positive is None:
+        yield "No class is named cancer or tumour. For a study, name the class to detect as `positive`."
+    elif cohort.roles != Classes.of(PAPER_CLASSES):
+        background = f"'{cohort.roles.background}'" if cohort.roles.background else "no class"
+        yield f"The positive class is '{cohort.roles.positive}', and {background} is the background."
     yield from cohort.notes
     lists = {
         "Damaged tiles, which count as unknown": [

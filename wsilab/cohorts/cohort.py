@@ -28,7 +28,7 @@ from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.files import digest, relative, write_text
 from ..core.tables import write_table
 from ..core.typed import read_yaml, validated
-from ..labels.classes import STUDY_CLASSES, Legend, glass_class
+from ..labels.classes import MIXED, Classes, Legend
 from ..labels.label_files import Placement
 from ..labels.labelled import LabelledSlide
 from ..slides.raster import UNKNOWN
@@ -72,7 +72,7 @@ class Cohort:
 
     path: Path
     table: Path
-    classes: tuple[str, ...]
+    roles: Classes
     slides: dict[str, LabelledSlide]  # the viewer replaces a slide here when it is corrected
     generated: bool = False
     glass: str | None = None  # the class that stands for empty glass
@@ -108,6 +108,11 @@ class Cohort:
             slides=("slide", "size"), patients=("patient", "nunique"), names=("slide", lambda names: listed(names, 3))
         )
         return captioned(self, table.reset_index())
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes, in the order of their numbers."""
+        return self.roles.names
 
     @property
     def files(self) -> list[Path]:
@@ -146,21 +151,35 @@ class Cohort:
         return Scale(mpp=self.mpp and self.mpp * downsample, downsample=downsample)
 
     def require_scorable(self, names: Iterable[str]) -> None:
-        """Refuse test slides that are declared cancer-free, but on which no false positive could be counted."""
+        """Refuse test slides that are declared negative, but on which no false positive could be counted."""
         bare = [one for one in map(self.__getitem__, names) if not one.labels_path and one.complete]
         if unknown := [one.name for one in bare if one.rest == (UNKNOWN, UNKNOWN) and not one.corrections]:
+            tissue, glass = bare[0].legend.unmarked or "CLASS", self.roles.background
+            rest = f"{{tissue: {tissue}, glass: {glass}}}" if glass and glass != tissue else tissue
             raise WsilabError(
                 f"{self.path}: the labels of {listed(unknown)} are `none` and `unlabelled` is unknown, so nothing "
-                "there could be scored. Add `unlabelled: {tissue: normal, glass: other}`."
+                f"there could be scored. Add `unlabelled: {rest}`."
             )
 
-    def require_study_classes(self) -> None:
-        """Refuse a cohort whose classes are not the three of a study."""
-        if self.classes != STUDY_CLASSES:
+    def require_categories(self) -> None:
+        """Refuse classes by which patches cannot be sorted into categories."""
+        if len(self.classes) < 2:
             raise WsilabError(
-                f"{self.path} has the classes {listed(self.classes)}. A study needs exactly {listed(STUDY_CLASSES)}: "
-                "list each label under one of those, or under `ignore`."
+                f"{self.path} has only the class {listed(self.classes)}, and a study needs two or more. "
+                "Add one under `classes` for the rest of the tissue and, if no label marks it, name it as `unlabelled`."
             )
+        if taken := [name for name in self.classes if name.casefold() == MIXED]:
+            raise WsilabError(
+                f"{self.path} has a class named '{taken[0]}', which is a study's word for patches of several classes. "
+                "Rename it under `classes`."
+            )
+
+    def require_positive(self) -> str:
+        """Return the positive class. Refuse a cohort that has none."""
+        try:
+            return self.classes[self.roles.positive_number]
+        except WsilabError as problem:
+            raise WsilabError(f"{self.path}: {problem}") from None
 
 # %% ../../nbs/cohorts/cohort.ipynb #c08
 def _labelled(
@@ -168,9 +187,11 @@ def _labelled(
 ) -> LabelledSlide:
     """Turn one row into a slide. `needed` are the columns whose cells may not be blank."""
     place = f"{table.name}, row {number}"
-    hints = {"labels": " Write `none` for a slide that has no label file because it holds no cancer."}
+    positive = legend.roles.positive or "cancer"
+    hints = {"labels": f" Write `none` for a slide that has no label file because it holds no {positive}."}
     refuse(place, [f"`{name}` is blank.{hints.get(name, '')}" for name in sorted(needed) if not cells[name]])
-    row = validated(Row, {name: text for name, text in cells.items() if text}, place, "column")
+    ours = {name: text for name, text in cells.items() if text and name in Row.model_fields}
+    row = validated(Row, ours, place, "column")
     files, problems = [], []
     for text in [row.slide] if row.labels.lower() == "none" else [row.slide, row.labels]:
         try:
@@ -188,6 +209,7 @@ def _labelled(
         placement=Placement(orientation=told.orientation, scanned_area=row.scanned_area),
         legend=legend,
         default_mpp=told.mpp,
+        columns={name: text for name, text in cells.items() if name not in Row.model_fields},
     )
 
 
@@ -242,10 +264,10 @@ def read_cohort(path: Path) -> tuple[Cohort, list[str]]:
     cohort = Cohort(
         path=path.absolute(),
         table=table,
-        classes=legend.classes,
+        roles=legend.roles,
         slides={slide.name: slide for slide in slides},
         generated=told.generated,
-        glass=glass_class(legend.classes) if legend.glass == UNKNOWN else legend.classes[legend.glass],
+        glass=legend.roles.background if legend.glass == UNKNOWN else legend.classes[legend.glass],
         notes=tuple(grouping_notes(patients)),
     )
     return cohort, [*problems, *troubles, *_clashes(slides, by_name=bool(patients))]
@@ -280,6 +302,7 @@ def _rows(cohort: Cohort, folder: Path) -> list[dict[str, object]]:
             "mpp": one.mpp,
             "complete": one.complete,
             "scanned_area": one.placement.scanned_area,
+            **one.columns,
         }
         for one in cohort
     ]
@@ -288,7 +311,7 @@ def _rows(cohort: Cohort, folder: Path) -> list[dict[str, object]]:
 def on_disk(cohort: Cohort, out: Path) -> Cohort:
     """Return `cohort` if its files still describe it, and otherwise its like with new files in a folder under `out`."""
     stored, rows = read_cohort(cohort.path)[0], _rows(cohort, out / "cohort")
-    if any(one.legend != other.legend for one in cohort for other in list(stored)[:1]):
+    if cohort.roles != stored.roles or any(one.legend != other.legend for one in cohort for other in list(stored)[:1]):
         raise WsilabError(f"The labels no longer mean what {cohort.path} says. Change that file, and load it again.")
     if rows == _rows(stored, out / "cohort"):
         return cohort

@@ -21,7 +21,7 @@ from ..core.errors import WsilabError, decoding, refuse, unknown_name
 from ..core.records import FORMAT, check_format
 from ..core.tables import unquoted
 from ..core.typed import MAX_TEXT_BYTES, check_file, read_text, read_yaml, validated
-from ..labels.classes import STUDY_CLASSES, UNLABELLED, Legend, label_key
+from ..labels.classes import PAPER_CLASSES, UNLABELLED, Classes, Legend, label_key
 from ..labels.label_files import Orientation
 from ..slides.raster import UNKNOWN
 from ..slides.slide import GIVEN_MPP, SLIDE_SUFFIXES
@@ -116,12 +116,12 @@ def _header_problems(header: list[str]) -> Iterator[str]:
 
 
 def read_table(path: Path) -> dict[int, dict[str, str]]:
-    """Return the cells of our columns, as text, by row number in the file. Empty rows are left out."""
+    """Return the cells as text, by row number in the file and lower-case column name. Empty rows are left out."""
     for cells in _readings(path):
         if len(cells) > MAX_ROWS:
             raise WsilabError(f"{path} has over {MAX_ROWS:,} rows.")
         rows = [[unquoted(cell.strip()) for cell in row] for row in cells.fillna("").to_numpy().tolist()]
-        lowered = ([cell.lower() for cell in row] for row in rows)
+        lowered = ([" ".join(cell.lower().split()) for cell in row] for row in rows)
         top, header = next(
             ((top, row) for top, row in enumerate(lowered, 1) if "slide" in row and set(row) - {"slide", ""}), (0, [])
         )
@@ -136,7 +136,7 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
         swallowing = [number for number, row in body.items() if any(map(_SWALLOWED_ROW.search, row))]
         problems += [f"Row {number} leaves a quote open, which swallows the rows after it." for number in swallowing]
         refuse(path, [*_header_problems(header), *problems[:10]])
-        places = {name: header.index(name) for name in Row.model_fields if name in header}
+        places = {name: header.index(name) for name in header if name}
         return {number: {name: row[place] for name, place in places.items()} for number, row in body.items()}
     raise WsilabError(f"{path} has no header with the columns `slide` and `labels`. It must be CSV in UTF-8, or .xlsx.")
 
@@ -169,6 +169,8 @@ class Description(BaseModel):
     format: int = FORMAT
     slides: PathText
     classes: Annotated[dict[str, _Keys], Field(min_length=1, max_length=250)]
+    positive: str | None = None
+    background: str | None = None
     cut_out: _Keys = []
     ignore: _Keys = []
     roi: _Keys = []
@@ -182,12 +184,12 @@ class Description(BaseModel):
 
 
 def read_description(path: Path) -> tuple[Description, Legend]:
-    """Read `cohort.yaml`. A study's three classes come out in one fixed order, others in the file's."""
+    """Read `cohort.yaml`. The paper's three classes come out in one fixed order, others in the file's."""
     given = {name: value for name, value in read_yaml(path).items() if value is not None}
     check_format(int(found[:9]) if (found := str(given.get("format"))).isdecimal() else FORMAT, path)
     told = validated(Description, given, path, "key")
-    spelt = tuple(name.lower() if name.lower() in (*STUDY_CLASSES, "unknown") else name for name in told.classes)
-    classes = STUDY_CLASSES if set(spelt) == set(STUDY_CLASSES) else spelt
+    spelt = tuple(name.lower() if name.lower() in (*PAPER_CLASSES, "unknown") else name for name in told.classes)
+    classes = PAPER_CLASSES if set(spelt) == set(PAPER_CLASSES) else spelt
     numbers = {**{name.lower(): number for number, name in enumerate(classes)}, "unknown": UNKNOWN}
     problems = ["`unknown` is no class. List what is unknown under `ignore`."] if "unknown" in classes else []
     lists: list[tuple[str, int | None, list[str]]]
@@ -203,6 +205,10 @@ def read_description(path: Path) -> tuple[Description, Legend]:
                 problems.append(f"'{key}' is listed under both `{owners[key]}` and `{owner}`. Keep one.")
     for name in sorted(set(told.unlabelled.values()) - set(numbers)):
         problems.append(f"`unlabelled`: {unknown_name('class', name, numbers)}")
+    try:
+        Classes.of(classes, told.positive, told.background)
+    except WsilabError as problem:
+        problems.append(str(problem))
     refuse(path, problems)
     return told, Legend(
         classes=classes,
@@ -212,4 +218,6 @@ def read_description(path: Path) -> tuple[Description, Legend]:
         glass=numbers[told.unlabelled["glass"]],
         qupath_cropped=told.qupath_cropped,
         roi=tuple(sorted(told.roi)),
+        positive=told.positive,
+        background=told.background,
     )

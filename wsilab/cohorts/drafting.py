@@ -23,7 +23,7 @@ from ..core.errors import WsilabError, listed
 from ..core.files import relative, write_text
 from ..core.progress import progress
 from ..core.tables import write_table
-from ..labels.classes import STUDY_CLASSES, label_key
+from ..labels.classes import PAPER_CLASSES, label_key
 from ..labels.masks import MaskFile
 from ..labels.outlines import QUPATH_IGNORE, QUPATH_REGION
 from ..labels.shapes import read_outlines
@@ -81,7 +81,8 @@ def _lines(survey: _Survey, layout: camelyon.Layout | None, meanings: Mapping[st
         yield f"# Found outline name {_spelt(name)}: in {files} file(s)"
     yield "classes:"
     remarks = ("glass, fat, blood, fibrous tissue", "tumour", "tissue of interest without cancer")
-    yield from (f"  {name}: {under(name)}  # {remark}" for name, remark in zip(STUDY_CLASSES, remarks, strict=True))
+    yield from (f"  {name}: {under(name)}  # {remark}" for name, remark in zip(PAPER_CLASSES, remarks, strict=True))
+    yield "# Classes may have any names. If none is cancer or tumour, add `positive: NAME` for the one to detect."
     yield "ignore: []  # labels that mean unknown: never trained on, never scored"
     if survey.names:
         yield f"cut_out: {under('cut_out')}  # outline names that make holes in other outlines"

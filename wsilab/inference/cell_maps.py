@@ -15,13 +15,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..cohorts.outputs import prediction_name
-from ..core.display import colour_table
 from ..core.files import writing
 from ..core.progress import progress
 from ..core.tables import write_table
 from .exports import traced, write_probabilities
 from .model import Model
-from ..labels.classes import cancer_class
 from ..labels.geojson import write_geojson
 from ..patches.batches import Examples, ordered_batches
 from ..scoring.decisions import Rule, Smoothing, class_map
@@ -47,15 +45,20 @@ def classify(model: Model, examples: Examples, label: str = "Classifying") -> Pr
 
 
 def with_calls(
-    patches: pd.DataFrame, probabilities: Probabilities, classes: tuple[str, ...], rule: Rule
+    patches: pd.DataFrame,
+    probabilities: Probabilities,
+    classes: tuple[str, ...],
+    rule: Rule,
+    positive: int | None = None,
 ) -> pd.DataFrame:
     """Add each patch's `detected` class and a `p_<class>` column for each class. Damaged patches are dropped.
 
-    `classes` may go on past the model's own, with some that it never calls.
+    `classes` may go on past the model's own, with some that it never calls. A rule with a threshold needs the
+    number of the `positive` class.
     """
     padded = np.pad(probabilities, [(0, 0), (0, len(classes) - probabilities.shape[1])])
     calls = pd.DataFrame(padded, patches.index, [f"p_{name}" for name in classes])
-    calls.insert(0, "detected", pd.Categorical.from_codes(rule.decide(probabilities).astype(int), classes))
+    calls.insert(0, "detected", pd.Categorical.from_codes(rule.decide(probabilities, positive).astype(int), classes))
     return pd.concat([patches, calls], axis=1)[~np.isnan(probabilities[:, 0])]
 
 # %% ../../nbs/inference/cell_maps.ipynb #c06
@@ -92,14 +95,15 @@ def decode_slide(
 ) -> tuple[dict[str, ClassMap], float, float]:
     """Write a slide's indexed class map, legend, probabilities and outlines in `out`.
 
-    Return the maps by name, cancer's highest probability, and its longest diameter in level-0 pixels. Those two are NaN
-    if no class is cancer.
+    Return the maps by name, the positive class's highest probability, and its longest diameter in level-0 pixels. Those
+    two are NaN if no class is positive.
     """
     card, name = model.card, prediction_name(slide.name)
-    probabilities, colours = decode(model, slide, skip_glass), colour_table(card.classes)
-    maps = {"classes": class_map(probabilities, card.rule)} | (
-        {"smoothed": smoothing.apply(probabilities, card.rule)} if smoothing and smoothing != Smoothing() else {}
-    )
+    probabilities, colours = decode(model, slide, skip_glass), card.roles.colour_table
+    positive = card.roles.number(card.roles.positive)
+    maps = {"classes": class_map(probabilities, card.rule, positive)}
+    if smoothing and smoothing != Smoothing():
+        maps["smoothed"] = smoothing.apply(probabilities, card.rule, positive)
     (out / f"{name}.smoothed.png").unlink(missing_ok=True)  # it would belong to an earlier map
     for kind, classes in maps.items():
         image = Image.fromarray(classes)
@@ -116,14 +120,14 @@ def decode_slide(
     write_probabilities(out / f"{name}.probability.ome.tif", channels, slide.mpp and slide.mpp * side)
     outlined = {number: label for number, label in enumerate(card.classes) if label != card.glass}
     areas = traced(Raster.of(maps.get("smoothed", maps["classes"]), UNKNOWN), outlined, side)
-    longest = Longest(cancer_class(card.classes))
+    longest = Longest(card.roles.positive)
     write_geojson(
-        out / f"{name}.geojson", longest.among(areas), card.classes, slide.origin if cropped else (0, 0), predicted=True
+        out / f"{name}.geojson", longest.among(areas), card.roles, slide.origin if cropped else (0, 0), predicted=True
     )
     y, x = np.rint(np.indices(probabilities.shape[:2]) * side).astype(int).reshape(2, -1)
     cells = pd.DataFrame({"slide": slide.name, "x": x, "y": y})
-    write_table(
-        out / f"{name}.cells.csv", with_calls(cells, probabilities.reshape(len(cells), -1), card.classes, card.rule)
-    )
-    cancer = np.nanmax(probabilities[..., card.classes.index(longest.name)], initial=0) if longest.name else math.nan
-    return maps, float(cancer), longest.diameter if longest.name else math.nan
+    calls = with_calls(cells, probabilities.reshape(len(cells), -1), card.classes, card.rule, positive)
+    write_table(out / f"{name}.cells.csv", calls)
+    if positive is None:
+        return maps, math.nan, math.nan
+    return maps, float(np.nanmax(probabilities[..., positive], initial=0)), longest.diameter

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, Self
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from ..cohorts.cohort import Scale
 from ..cohorts.enlarging import SlideScales, refuse_coarser
@@ -29,7 +29,7 @@ from ..core.errors import WsilabError, decoding, listed, refuse, unknown_name
 from ..core.files import digest, writing
 from ..core.machine import has_bfloat16
 from ..core.records import Record
-from ..labels.classes import cancer_class
+from ..labels.classes import Classes
 from ..labels.labelled import LabelledSlide
 from ..networks.backend import Network, gpu_in_use, keras
 from ..networks.converting import for_prediction, layers_digest, trial_answers
@@ -45,7 +45,10 @@ class Card(Record):
 
     classes: tuple[str, ...]
     scale: Scale
-    size: PositiveInt  # of a training patch; a U-Net's region is half as wide
+    size: PositiveInt  # of a training patch
+    positive: str | None = None  # the class to detect; with None the names tell, and likewise for the next
+    background: str | None = None
+    region: PositiveInt | None = None  # the side of a U-Net's scoring square; None is half of `size`
     answers: Literal["pixels", "patches"] = "pixels"  # whether it gives one answer for each pixel, or for each patch
     reach: int = 0
     multiple: PositiveInt = 1  # tiles must start and end on multiples of this
@@ -56,10 +59,23 @@ class Card(Record):
     rule: Rule = Rule()  # how probabilities become classes
     generated: bool = False  # trained on generated slides
 
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        try:
+            Classes.of(self.classes, self.positive, self.background)
+        except WsilabError as problem:
+            raise ValueError(str(problem)) from None
+        return self
+
     @property
-    def positive(self) -> int | None:
-        """The number of the class that is cancer, if one is named so."""
-        return self.classes.index(name) if (name := cancer_class(self.classes)) else None
+    def roles(self) -> Classes:
+        """The classes, with the positive one and the background."""
+        return Classes.of(self.classes, self.positive, self.background)
+
+    @property
+    def region_side(self) -> int:
+        """The side of a U-Net's scoring square."""
+        return self.region or self.size // 2
 
     def check_scale(self, slides: Sequence[Slide], enlarge: bool = False) -> None:
         """Refuse slides that cannot be read at the model's scale or, unless `enlarge`, that are too coarse for it."""
@@ -202,7 +218,9 @@ class Model:
     @property
     def identity(self) -> str:
         """A hash of all that the model's answers depend on."""
-        return digest(self.fingerprint, self._layers_digest, self.precision, self.card.model_dump(mode="json"))
+        unset = {name for name in ("positive", "background", "region") if getattr(self.card, name) is None}
+        card = self.card.model_dump(mode="json", exclude=unset)  # stored work names a model by this hash
+        return digest(self.fingerprint, self._layers_digest, self.precision, card)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.keras` file."""

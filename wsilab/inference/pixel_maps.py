@@ -9,7 +9,7 @@ __all__ = ['score_slides', 'predict_slide']
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,18 +21,17 @@ import tifffile
 from ..cohorts.cohort import Cohort
 from ..cohorts.identity import Fingerprints
 from ..cohorts.outputs import prediction_name
-from ..core.display import colour_table
 from ..core.files import digest, file_name, remove, writing
 from ..core.records import READING
 from ..core.tables import write_table
 from .exports import tiff_options, tiles_of, traced, write_probabilities
 from .model import Model
 from .tiling import TILE_SIDE, Predicted, Tiling, predict_tiles
-from ..labels.classes import class_order, positive_number, renumbered
+from ..labels.classes import Classes, class_order, renumbered
 from ..labels.geojson import write_geojson
 from ..labels.labelled import LabelledSlide
 from ..scoring.lesions import Longest, detect, match, true_lesions, write_detections
-from ..scoring.regions import CoarseMap, paste, pooled, score_regions
+from ..scoring.regions import CoarseMap, class_overlaps, paste, pooled, score_regions
 from wsilab.scoring.score_files import (
     LESIONS_FILE,
     PARTS,
@@ -51,29 +50,34 @@ from ..slides.tissue_map import TissueMap
 _MAP_SIDE = 8192
 
 
+def _where_called(truth: ClassMap, tile: Predicted) -> ClassMap:
+    """Return the truth, with what the model could not see as unknown."""
+    return np.where(tile.called == UNKNOWN, np.uint8(UNKNOWN), truth)
+
+
 class _Tally:
     """Gathers one slide's regions and coarse map from its tiles."""
 
-    def __init__(self, tiling: Tiling, classes: Sequence[str]) -> None:
-        self.classes, self.positive = classes, positive_number(classes)
+    def __init__(self, tiling: Tiling, classes: Classes) -> None:
+        self.classes, self.positive = classes, classes.positive_number
         self.tiling, self.parts, self.labelled = tiling, list[pd.DataFrame](), 0
         common = math.gcd(*tiling.tile)
         cells = [cell for cell in range(4, common + 1) if common % cell == 0]
         self.cell = next((cell for cell in cells if max(tiling.size) / cell <= _MAP_SIDE), common)
         columns, rows = (math.ceil(side / self.cell) for side in tiling.size)
-        self.map = CoarseMap.blank(rows, columns, self.cell * tiling.downsample)
+        self.map = CoarseMap.blank(rows, columns, self.cell * tiling.downsample, self.positive)
         self.probability = np.zeros((rows, columns), np.float32)  # the map's own is too coarse to rank detections
 
     def add(self, tile: Predicted, truth: ClassMap) -> None:
         self.labelled += int(np.count_nonzero(truth != UNKNOWN))
-        truth = np.where(tile.called == UNKNOWN, np.uint8(UNKNOWN), truth)
+        truth = _where_called(truth, tile)
         regions = score_regions(tile.probabilities, tile.called, truth, self.tiling.region, self.classes)
         places = {"x": tile.column + regions.pop("column"), "y": tile.row + regions.pop("row")}
         corners = {name: np.rint(place * self.tiling.downsample).astype(np.int32) for name, place in places.items()}
         self.parts.append(pd.DataFrame({**corners, **regions}))
-        cancer = pooled(np.where(tile.called == UNKNOWN, 0, tile.probabilities[..., self.positive]), self.cell)
-        paste(self.probability, cancer, tile.column // self.cell, tile.row // self.cell)
-        self.map.paint(tile.column, tile.row, self.cell, cancer, tile.called, truth)
+        peaks = pooled(np.where(tile.called == UNKNOWN, 0, tile.probabilities[..., self.positive]), self.cell)
+        paste(self.probability, peaks, tile.column // self.cell, tile.row // self.cell)
+        self.map.paint(tile.column, tile.row, self.cell, peaks, tile.called, truth)
 
     def detections(self, folder: Path, name: str) -> pd.DataFrame:
         detections = detect(self.probability, self.map.downsample)
@@ -95,13 +99,15 @@ def _in_order(tile: Predicted, own: Sequence[str], wanted: Sequence[str]) -> Pre
 
 def _score_slide(model: Model, labelled: LabelledSlide, split: str, folder: Path, part: Path) -> None:
     started, tiling = time.perf_counter(), Tiling.of(model, labelled.slide)
-    tally, downsample = _Tally(tiling, labelled.legend.classes), tiling.downsample
+    tally, downsample = _Tally(tiling, labelled.legend.roles), tiling.downsample
+    overlaps = np.zeros((len(labelled.legend.classes), 3), np.int64)
     for predicted in predict_tiles(model, labelled.slide, tiling):
         tile = _in_order(predicted, model.card.classes, labelled.legend.classes)
         truth = labelled.classes(tile.column * downsample, tile.row * downsample, *tiling.tile, downsample)
         if labelled.tissue_map:  # which would have labelled what is damaged, had it been able to see it
             tally.labelled += int(np.count_nonzero(tile.unread & (truth == UNKNOWN)))
         tally.add(tile, truth)
+        overlaps += class_overlaps(tile.called, _where_called(truth, tile), len(overlaps))
     tally.map.save(folder / "maps" / f"{file_name(labelled.name)}.npz")
     regions = tally.regions()
     owner = pd.DataFrame(
@@ -120,18 +126,21 @@ def _score_slide(model: Model, labelled: LabelledSlide, split: str, folder: Path
         called_pixels=regions["called_pixels"].sum(),
         seconds=time.perf_counter() - started,
         damage=damage,
+        pixels={name: tuple(counts) for name, counts in zip(labelled.legend.classes, overlaps, strict=True)},
     ).save(part)
 
 
 def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder: Path) -> None:
-    """Score the slides named in `splits` (name -> split) into `folder`, passing over those that it holds already."""
+    """Score the slides named in `splits` (name -> split) into `folder`, passing over those that it holds already.
+
+    It is the cohort's positive class that is scored, and the model's classes are matched to the cohort's by name.
+    """
+    cohort.require_positive()
     model.card.refuse_seen({name: Fingerprints.of(cohort[name]) for name in splits}, cohort.path)
-    parts = {}
+    parts, work = {}, (READING, model.identity, asdict(cohort.roles))
     for number, (name, split) in enumerate(splits.items(), 1):
         labelled = cohort[name]
-        key = digest(
-            READING, model.identity, name, labelled.patient, split, labelled.fingerprints(), labelled.slide.mpp
-        )
+        key = digest(*work, name, labelled.patient, split, labelled.fingerprints(), labelled.slide.mpp)
         parts[name] = part = folder / PARTS / f"{key}.json"
         if not (done := part.exists()):
             _score_slide(model, labelled, split, folder, part)
@@ -144,21 +153,21 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
 def predict_slide(
     model: Model, slide: Slide, out: Path, skip_glass: bool = False, cropped: bool = True
 ) -> tuple[pd.DataFrame, float]:
-    """Write a slide's classes, cancer probability, lesions, detections and regions in `out`.
+    """Write a slide's classes, positive probability, lesions, detections and regions in `out`.
 
     Return the regions, and the longest lesion's diameter in level-0 pixels.
     `cropped` says whether QuPath opens the slide cropped to its scanned area, as it does by default.
     """
     tiling, name = Tiling.of(model, slide, TILE_SIDE // 2 if skip_glass else TILE_SIDE), prediction_name(slide.name)
-    tally, mpp = _Tally(tiling, model.card.classes), slide.mpp and slide.mpp * tiling.downsample
+    tally, mpp = _Tally(tiling, model.card.roles), slide.mpp and slide.mpp * tiling.downsample
 
     positive = model.card.classes[tally.positive]
 
     def tiles() -> Iterator[ClassMap]:
         for tile in predict_tiles(model, slide, tiling, TissueMap(slide) if skip_glass else None):
             tally.add(tile, tile.called)
-            cancer = np.rint(tile.probabilities[..., tally.positive] * 255).astype(np.uint8) * (tile.called != UNKNOWN)
-            yield np.dstack([tile.called, cancer])
+            levels = np.rint(tile.probabilities[..., tally.positive] * 255).astype(np.uint8) * (tile.called != UNKNOWN)
+            yield np.dstack([tile.called, levels])
 
     out.mkdir(parents=True, exist_ok=True)
     remove(out, f"{(prefix := f'.partial-{digest(name)[:12]}-')}*")  # of a killed attempt at this slide
@@ -175,8 +184,8 @@ def predict_slide(
             **layout,
         )
         stored = open_tiff(both, blank=0)
-        classes, cancer = stored.channel(0, fill=UNKNOWN), stored.channel(1, fill=0)
-        palette = colour_table(model.card.classes).T.astype(np.uint16) * 257
+        classes, levels = stored.channel(0, fill=UNKNOWN), stored.channel(1, fill=0)
+        palette = model.card.roles.colour_table.T.astype(np.uint16) * 257
         meaning = {"classes": model.card.classes, "unknown": UNKNOWN, "downsample": tiling.downsample}
         with writing(out / f"{name}.classes.tif") as partial:
             tifffile.imwrite(
@@ -188,10 +197,10 @@ def predict_slide(
                 metadata=meaning,
                 **tiff_options(mpp),
             )
-        write_probabilities(out / f"{name}.probability.ome.tif", {positive: cancer}, mpp)
+        write_probabilities(out / f"{name}.probability.ome.tif", {positive: levels}, mpp)
         lesions = (longest := Longest(positive)).among(traced(classes, {tally.positive: positive}, tiling.downsample))
         write_geojson(
-            out / f"{name}.geojson", lesions, model.card.classes, slide.origin if cropped else (0, 0), predicted=True
+            out / f"{name}.geojson", lesions, model.card.roles, slide.origin if cropped else (0, 0), predicted=True
         )
     regions = tally.regions()[["x", "y", "score", "decision", "called_pixels"]]
     regions.insert(0, "slide", slide.name)

@@ -41,10 +41,10 @@ class Tiling:
     def of(model: Model, slide: Slide, longest: int = TILE_SIDE) -> "Tiling":
         """Cut `slide` into the fewest tiles of at most about `longest` pixels, no larger than they need be."""
         card, downsample = model.card, model.card.scale.of(slide)
-        size, unit = slide.size_at(downsample), math.lcm(card.size // 2, card.multiple, 16)  # TIFF tiles need 16
+        size, unit = slide.size_at(downsample), math.lcm(card.region_side, card.multiple, 16)  # TIFF tiles need 16
         width, height = (math.ceil(side / math.ceil(side / max(unit, longest)) / unit) * unit for side in size)
         margin = math.ceil(max(card.size / 4, card.reach) / card.multiple) * card.multiple
-        return Tiling(size=size, tile=(width, height), margin=margin, region=card.size // 2, downsample=downsample)
+        return Tiling(size=size, tile=(width, height), margin=margin, region=card.region_side, downsample=downsample)
 
     def corners(self) -> list[tuple[int, int]]:
         """List each tile's column and row, in reading order."""
@@ -75,13 +75,14 @@ def predict_tiles(model: Model, slide: Slide, tiling: Tiling, tissue: TissueMap 
         pixels, damaged = slide.salvage(x, y, width + 2 * margin, height + 2 * margin, downsample)
         return pixels[None], damaged[centre]
 
+    positive = model.card.roles.number(model.card.roles.positive)
     predict, tiles = model.predictor(), zip(corners, ahead(read, corners, depth=1), strict=True)
     for (column, row), (pixels, unread) in progress(tiles, f"Predicting {slide.name}", len(corners)):
         if pixels is None:
             probabilities = np.zeros((height, width, len(model.card.classes)), np.float32)
         else:
             probabilities = predict(pixels)[0][centre]
-        called = model.card.rule.decide(probabilities, model.card.positive)
+        called = model.card.rule.decide(probabilities, positive)
         called[unread] = called[tiling.size[1] - row :] = called[:, tiling.size[0] - column :] = UNKNOWN
         yield Predicted(column=column, row=row, probabilities=probabilities, called=called, unread=unread)
 

@@ -18,9 +18,10 @@ from pathlib import Path
 import shapely
 from shapely.geometry.base import BaseGeometry
 
-from ..core.display import colours
+from ..core.display import NAMED
 from ..core.errors import WsilabError
 from ..core.files import writing
+from .classes import Classes, as_classes
 from .formats import MAX_FILE_BYTES, is_archive, unpacked
 
 # %% ../../nbs/labels/geojson.ipynb #c04
@@ -74,7 +75,7 @@ def saved_frame(path: Path, unstated: Frame) -> Frame | None:
 def write_geojson(
     path: Path,
     shapes: Iterable[tuple[str, BaseGeometry]],
-    classes: Sequence[str],
+    classes: Classes | Sequence[str],
     origin: tuple[int, int],
     predicted: bool = False,
     turn: int = 1,
@@ -84,7 +85,7 @@ def write_geojson(
         name: json.dumps(
             {"objectType": "annotation", "classification": {"name": name, "color": list(bytes.fromhex(colour[1:]))}}
         )
-        for name, colour in colours([*classes, "unknown"]).items()
+        for name, colour in {**as_classes(classes).colours, "unknown": NAMED["unknown"]}.items()
     }
     remaining, comma = iter(shapes), ""
     with writing(path) as partial, partial.open("w", encoding="utf-8") as file:

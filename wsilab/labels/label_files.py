@@ -153,9 +153,9 @@ def open_labels(path: Path, slide: Slide, legend: Legend, placement: Placement, 
     """Read `path` as the labels of `slide`."""
     if not image_kind(path):
         return OutlineLabels(path, slide, legend, placement)
-    if not complete and "normal" in legend.classes:
-        normal = legend.classes.index("normal")
-        legend = replace(legend, meanings={key: UNKNOWN if to == normal else to for key, to in legend.meanings.items()})
+    if not complete and (unmarked := legend.roles.number(legend.unmarked)) is not None:
+        meanings = {key: UNKNOWN if number == unmarked else number for key, number in legend.meanings.items()}
+        legend = replace(legend, meanings=meanings)
     file, area = MaskFile(path, placement.upright), placement.area(slide)
     placement.check_orientation(slide, path, file.orientation)
     if area is None and not mask_factors(file, slide.size, slide.mpp):

@@ -6,7 +6,7 @@
 __all__ = ['saved_as', 'find_corrections', 'LabelledSlide']
 
 # %% ../../nbs/labels/labelled.ipynb #c02
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -17,7 +17,7 @@ import shapely
 
 from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
-from .classes import UNLABELLED, Classes, Labels, Legend, label_key, renumbered
+from .classes import UNLABELLED, ClassLookup, Labels, Legend, label_key, renumbered
 from .formats import OUTLINE_SUFFIXES
 from .geojson import is_predicted
 from .label_files import OutlineLabels, Placement, open_labels
@@ -36,7 +36,7 @@ _TILE = 512
 class _Layers:
     """Each of `layers` fills what those before it leave unlabelled, and `rest` (glass, tissue) what all do."""
 
-    layers: Sequence[Classes]
+    layers: Sequence[ClassLookup]
     tissue_map: TissueMap | None
     rest: tuple[int, int]
 
@@ -105,6 +105,7 @@ class LabelledSlide:
     complete: bool = True
     placement: Placement = field(default_factory=Placement)
     corrections_path: Path | None = None  # where its corrections are, or would be
+    columns: Mapping[str, str] = field(default_factory=dict)  # its other cells in the table, by lower-case column name
     _corrections_seen: Path | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -163,6 +164,14 @@ class LabelledSlide:
             yield {"scanned_area": self.placement.scanned_area}
         if isinstance(labels, OutlineLabels) and any(labels.origin) and not slide.from_vendor:
             yield {"origin": labels.origin}
+        if not self.complete:  # what is then unknown depends on the roles, which the paper's names imply
+            legend = self.legend
+            if isinstance(labels, Mask) and legend.unmarked not in (None, "normal"):
+                yield {"unmarked": legend.unmarked}
+            if legend.glass == legend.tissue != UNKNOWN:
+                name = legend.classes[legend.glass]
+                if (name == legend.roles.background) != (name == "other"):
+                    yield {"rest": self.rest}
 
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""
@@ -214,9 +223,9 @@ class LabelledSlide:
     @property
     def rest(self) -> tuple[int, int]:
         """The classes of unlabelled glass and tissue. Glass is still glass on a slide that is only partly annotated."""
-        glass, tissue, classes = self.legend.glass, self.legend.tissue, self.legend.classes
+        glass, tissue, roles = self.legend.glass, self.legend.tissue, self.legend.roles
         if self.lacks_roi:
             return UNKNOWN, UNKNOWN
         if self.complete:
             return glass, tissue
-        return (glass if glass != tissue or classes[glass:][:1] == ("other",) else UNKNOWN), UNKNOWN
+        return (glass if glass != tissue or glass == roles.number(roles.background) else UNKNOWN), UNKNOWN

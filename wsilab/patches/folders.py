@@ -50,12 +50,14 @@ class Extraction(Record):
     corrected: tuple[str, ...]  # the slides that have corrections
     windows: str  # a hash of their places, classes and size
     complete: bool = False
+    positive: str | None = None  # where none is recorded the names tell, and likewise for the next
+    background: str | None = None
     fingerprints: dict[str, Fingerprints] = Field(default_factory=dict)  # by the slides' own names, as is the next
     slide_mpps: dict[str, float | None] = Field(default_factory=dict)
 
     def same_patches(self, other: "Extraction") -> bool:
         """Tell whether two extractions, finished or not, are of the same patches."""
-        incidental = {"complete", "fingerprints", "slide_mpps"}
+        incidental = {"complete", "fingerprints", "slide_mpps", "positive", "background"}
         return self.model_dump(exclude=incidental) == other.model_dump(exclude=incidental)
 
 
@@ -65,6 +67,8 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
         scale=scale,
         classes={file_name(name): name for name in cohort.classes},
         glass=cohort.glass,
+        positive=cohort.roles.positive,
+        background=cohort.roles.background,
         generated=cohort.generated,
         slides={file_name(one.name): (one.name, one.patient, one.split, slide_fingerprint(one.path)) for one in cohort},
         corrected=tuple(one.name for one in cohort if one.corrections),

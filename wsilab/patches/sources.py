@@ -16,7 +16,7 @@ from ..cohorts.cohort import Cohort, Scale
 from ..cohorts.enlarging import SlideScales
 from ..cohorts.identity import Fingerprints, patient_fingerprint
 from ..core.errors import WsilabError
-from ..labels.classes import glass_class
+from ..labels.classes import Classes
 from .batches import Examples, patch_files, patch_windows
 from .folders import read_patches
 from .index import Grid
@@ -33,7 +33,7 @@ class Source:
 
     path: Path
     patches: pd.DataFrame
-    classes: tuple[str, ...]
+    roles: Classes
     size: int
     scale: Scale
     glass: str | None
@@ -44,6 +44,11 @@ class Source:
     slide_mpps: SlideScales  # as far as they are known
     notes: tuple[str, ...] = ()  # what a report must say: patches left out, and patients taken from names
     cohort: Cohort | None = None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes."""
+        return self.roles.names
 
     def fingerprints(self, patches: pd.DataFrame) -> dict[str, Fingerprints]:
         """Return the fingerprints of the slides that `patches` are from, by name, where that is known."""
@@ -81,7 +86,7 @@ def cohort_source(cohort: Cohort, size: int, scale: Scale, stride: int | None = 
     return Source(
         path=cohort.path,
         patches=_fingerprinted(cohort, rows),
-        classes=cohort.classes,
+        roles=cohort.roles,
         size=size,
         scale=scale,
         glass=cohort.glass,
@@ -99,6 +104,7 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
     """Return a folder's patches. `mpp` is their µm/px, where the folder does not record it."""
     patches, size, record, notes = read_patches(folder)
     classes = tuple(dict.fromkeys([*(record.classes.values() if record else ()), *sorted(set(patches["class"]))]))
+    roles = Classes.of(classes, record.positive, record.background) if record else Classes.of(classes)
     files = dict(zip(patches["slide"], patches["slide_fingerprint"], strict=True))
 
     def identify(slide: str, patient: str) -> Fingerprints:
@@ -109,10 +115,10 @@ def folder_source(folder: Path, mpp: float | None = None) -> Source:
     return Source(
         path=folder.absolute(),
         patches=patches,
-        classes=classes,
+        roles=roles,
         size=size,
         scale=record.scale if record and not mpp else Scale(mpp=mpp, downsample=1),
-        glass=record.glass if record else glass_class(classes),
+        glass=record.glass if record else roles.background,
         generated=bool(record and record.generated),
         corrected=record.corrected if record else (),
         examples=lambda rows, classes: patch_files(folder, rows, classes),

@@ -7,8 +7,10 @@ __all__ = ['Prices', 'Costs', 'Rule', 'cheapest_threshold', 'class_map', 'Smooth
 
 # %% ../../nbs/scoring/decisions.ipynb #c02
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -48,13 +50,15 @@ class Costs(Record):
             matrix[numbers[true.casefold()], numbers[called.casefold()]] = cost
         return np.nan_to_num(matrix, nan=1) * (1 - np.eye(len(classes)))
 
-    def of_regions(self) -> tuple[float, float]:
-        """Return what a missed region of cancer costs, and what a false alarm does."""
-        if self.mistakes or {name.casefold() for name, _ in (*self.misses, *self.false_alarms)} - {"cancer"}:
+    def of_regions(self, positive: str) -> tuple[float, float]:
+        """Return what a missed region of the `positive` class costs, and what a false alarm does."""
+        priced = {name.casefold() for name, _ in (*self.misses, *self.false_alarms)}
+        if self.mistakes or priced - {positive.casefold()}:
+            name = shlex.quote(positive)
             raise WsilabError(
-                "A U-Net is scored on cancer alone. Give only `--miss cancer X` and `--false-alarm cancer X`."
+                f"A U-Net is scored on {positive} alone. Give only `--miss {name} X` and `--false-alarm {name} X`."
             )
-        (_, miss), (alarm, _) = self.matrix(["cancer", "none"])
+        (_, miss), (alarm, _) = self.matrix([positive, f"not {positive}"])
         if not miss + alarm:
             raise WsilabError("If no mistake costs anything, there is nothing to choose.")
         return float(miss), float(alarm)
@@ -64,7 +68,7 @@ class Costs(Record):
 class Rule:
     """How probabilities become classes. With neither field, that is the most probable class."""
 
-    threshold: float | None = None  # cancer from this probability up, and else the more probable of the others
+    threshold: float | None = None  # positive from this probability up, and else the most probable of the others
     costs: tuple[tuple[float, ...], ...] | None = None  # of each call (column), for each unit of probability (row)
 
     def worth(self, probabilities: Probabilities, positive: int | None = None) -> Probabilities:
@@ -73,13 +77,13 @@ class Rule:
             return probabilities @ -np.array(self.costs, np.float32)
         if self.threshold is not None:
             if positive is None:
-                raise WsilabError("A threshold needs a class that is named cancer or tumour.")
+                raise WsilabError("A threshold needs a class that is named cancer or tumour, or as `positive`.")
             probabilities = probabilities.copy()
             probabilities[..., positive] = np.where(probabilities[..., positive] >= np.float64(self.threshold), 2, -1)
         return probabilities
 
     def decide(self, probabilities: Probabilities, positive: int | None = None) -> ClassMap:
-        """Return the class for each row of probabilities along the last axis. `positive` is cancer's number."""
+        """Return the class for each row of probabilities along the last axis. `positive` is that class's number."""
         return most_probable(self.worth(probabilities, positive))
 
 
@@ -92,9 +96,10 @@ def cheapest_threshold(regions: pd.DataFrame, miss: float, false_alarm: float) -
     return float(thresholds[np.argmin(miss * missed - false_alarm * rejected)])
 
 # %% ../../nbs/scoring/decisions.ipynb #c13
-def class_map(probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
+def class_map(probabilities: Probabilities, rule: Rule | None = None, positive: int | None = None) -> ClassMap:
     """Return each cell's class by `rule` or else the most probable, and `UNKNOWN` where its probabilities are NaN."""
-    return np.where(np.isnan(probabilities[..., 0]), UNKNOWN, (rule or Rule()).decide(probabilities)).astype(np.uint8)
+    called = (rule or Rule()).decide(probabilities, positive)
+    return np.where(np.isnan(probabilities[..., 0]), UNKNOWN, called).astype(np.uint8)
 
 
 def _best_nearby(values: NDArray[np.floating], classes: ClassMap, radius: int) -> ClassMap:
@@ -120,9 +125,9 @@ class Smoothing:
         if not self.kind and (self.radius, self.threshold) != (Smoothing.radius, Smoothing.threshold):
             raise WsilabError("--radius and --smooth-threshold need --smooth average or --smooth gaussian.")
 
-    def apply(self, probabilities: Probabilities, rule: Rule | None = None) -> ClassMap:
+    def apply(self, probabilities: Probabilities, rule: Rule | None = None, positive: int | None = None) -> ClassMap:
         """Return the tidied class of each cell of a (row, column, class) map."""
-        classes, worth = class_map(probabilities, rule), (rule or Rule()).worth
+        classes, worth = class_map(probabilities, rule, positive), partial((rule or Rule()).worth, positive=positive)
         known, filled = classes != UNKNOWN, np.nan_to_num(probabilities)
         if self.kind:
             weights = self._from_neighbours(known[..., None].astype(np.float32))

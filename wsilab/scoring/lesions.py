@@ -22,7 +22,6 @@ from scipy.spatial.distance import pdist
 from ..cohorts.cohort import Scale
 from ..cohorts.outputs import DETECTIONS, HEADED_DETECTIONS
 from ..core.files import writing
-from ..labels.classes import CANCER
 from ..labels.labelled import LabelledSlide
 from .regions import CoarseMap, Probabilities
 from ..slides.raster import UNKNOWN
@@ -67,12 +66,14 @@ class Lesions:
 
 
 def true_lesions(labelled: LabelledSlide) -> Lesions | None:
-    """Return a slide's lesions, or None if it has no µm/px or is only partly annotated."""
+    """Return a slide's lesions of the positive class, or None if it has no µm/px or is only partly annotated."""
     if not (mpp := labelled.slide.mpp) or not labelled.fully_annotated:
         return None
     downsample = max(1, Scale(mpp=WORKING_MPP, downsample=1).of(labelled.slide))
     size = labelled.slide.size_at(downsample)
-    cancer = labelled.classes(0, 0, *size, downsample) == CANCER if labelled.holds("cancer") else np.zeros((1, 1), bool)
+    positive, cancer = labelled.legend.roles.positive_number, np.zeros((1, 1), bool)
+    if labelled.holds(labelled.legend.classes[positive]):
+        cancer = labelled.classes(0, 0, *size, downsample) == positive
     return Lesions.of(cancer, mpp * downsample, downsample)
 
 # %% ../../nbs/scoring/lesions.ipynb #c09
@@ -114,7 +115,7 @@ def _on_damage(lesions: Lesions, coarse: CoarseMap) -> NDArray[np.bool_]:
     )
     unread, seen = (
         np.bincount(lesions.numbers[rows, columns], marks[cells], len(lesions.sizes) + 1)[1:]
-        for marks in (coarse.called == UNKNOWN, coarse.truth == CANCER)
+        for marks in (coarse.called == UNKNOWN, coarse.truth == coarse.positive)
     )
     return (unread > 0) & (seen == 0)
 
@@ -129,8 +130,8 @@ def match(lesions: Lesions, detections: pd.DataFrame, coarse: CoarseMap) -> pd.D
     hit, best = lesions.at(x, y), np.full(len(lesions.sizes) + 1, np.nan)
     np.fmax.at(best, hit, scores)
     called = np.zeros(len(best), bool)
-    for row in np.flatnonzero((coarse.called == CANCER).any(axis=1)):
-        across = (np.flatnonzero(coarse.called[row] == CANCER) + 0.5) * coarse.downsample
+    for row in np.flatnonzero((coarse.called == coarse.positive).any(axis=1)):
+        across = (np.flatnonzero(coarse.called[row] == coarse.positive) + 0.5) * coarse.downsample
         called[lesions.at(across, np.full(len(across), (row + 0.5) * coarse.downsample))] = True
     cells = (y // coarse.downsample).astype(int), (x // coarse.downsample).astype(int)
     false = (hit == 0) & (coarse.truth[cells] != UNKNOWN)
@@ -138,7 +139,7 @@ def match(lesions: Lesions, detections: pd.DataFrame, coarse: CoarseMap) -> pd.D
         {
             "kind": pd.array([*lesions.sizes, *["false"] * false.sum()], dtype="str"),
             "score": np.r_[best[1:], scores[false]],
-            "called": np.r_[called[1:], coarse.called[cells][false] == CANCER],
+            "called": np.r_[called[1:], coarse.called[cells][false] == coarse.positive],
         }
     )
     return found.drop(np.flatnonzero(_on_damage(lesions, coarse))).reset_index(drop=True)

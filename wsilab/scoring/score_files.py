@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from ..core.files import writing
 from ..core.records import Record
@@ -30,6 +31,7 @@ class SlideScoring(Record):
     called_pixels: int
     seconds: float
     damage: float  # the share of its labelled pixels that lie on damaged tiles
+    pixels: dict[str, tuple[int, int, int]] = Field(default_factory=dict)  # class -> true, called, rightly called
 
 
 class Scoring(Record):

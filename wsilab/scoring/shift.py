@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..labels.classes import CANCER, NORMAL, OTHER
+from ..labels.classes import Classes
 from .intervals import Estimate
 
 # %% ../../nbs/scoring/shift.ipynb #c04
@@ -22,10 +22,17 @@ def prior_factors(trained: Sequence[float], wanted: Sequence[float]) -> NDArray[
     return np.divide(wanted, sum(wanted)) / np.maximum(np.divide(trained, sum(trained)), 1e-9)
 
 
-def corrected_calls(regions: pd.DataFrame, factors: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Tell whether cancer is the most probable class at each region's peak, after multiplying by `factors`."""
-    cancer, normal = regions["score"].to_numpy(), regions["normal_at_peak"].to_numpy()
-    return cancer * factors[CANCER] > np.maximum((1 - cancer - normal) * factors[OTHER], normal * factors[NORMAL])
+def corrected_calls(scores: pd.DataFrame, factors: NDArray[np.float64], classes: Classes) -> NDArray[np.bool_]:
+    """Tell whether the positive class is the most probable in each row, after multiplying by `factors`.
+
+    A row is a classifier's patch, with `p_<class>`, or a region, with `<class>_at_peak` for all other classes but one.
+    """
+    score, others = scores["score"].to_numpy(), [name for name in classes.names if name != classes.positive]
+    form = "p_{}" if any(f"p_{name}" in scores for name in others) else "{}_at_peak"
+    stored = {name: scores[form.format(name)].to_numpy() for name in others if form.format(name) in scores}
+    remainder = 1 - score - sum(stored.values())
+    rivals = [stored.get(name, remainder) * factors[classes.names.index(name)] for name in others]
+    return score * factors[classes.positive_number] > np.max(rivals, axis=0)
 
 # %% ../../nbs/scoring/shift.ipynb #c08
 @dataclass(frozen=True, kw_only=True)

@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 
 from ..core.threads import ahead
-from ..patches.sampling import Arm
+from ..labels.classes import PAPER_CLASSES, Classes
 from ..scoring.intervals import FEWEST, BySeed, Draws, Estimate, Pair, Patients, differences, over_both
 from ..scoring.metrics import MEASURED
 from ..scoring.shift import Gap, corrected_calls, prior_factors
-from .folder import Result
+from .folder import Arm, Result
 from .results import StudyResults
 
 # %% ../../nbs/studies/analysis.ipynb #c04
@@ -132,7 +132,7 @@ class Analysis:
 
         def measure(folder: str, run: Result) -> dict[str, Draws]:
             test = results.scores(folder, "test", ("patient", "truth", "score", "normal_at_peak"))
-            called = corrected_calls(test, prior_factors(run.trained_pixels, own))
+            called = corrected_calls(test, prior_factors(run.trained_pixels, own), Classes.of(PAPER_CLASSES))
             owners = results.patients.owners(test["patient"])
             counted = {CORRECTED: results.patients.calls(owners, test["truth"].to_numpy(), called)}
             if validators is not None:

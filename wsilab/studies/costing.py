@@ -45,7 +45,7 @@ class Priced:
 
 def price_run(results: StudyResults, run: str, costs: Costs) -> Priced:
     """Price one run of a study. With no validation patients, the threshold takes scores to be probabilities."""
-    (miss, alarm), facts = costs.of_regions(), results.facts
+    (miss, alarm), facts = costs.of_regions("cancer"), results.facts
     threshold, validation = alarm / (alarm + miss), np.nan
     if results.validates:
         regions = results.scores(run, "validation", ("truth", "score"))

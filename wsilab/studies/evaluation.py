@@ -47,7 +47,7 @@ def evaluate(model: "Model", cohort: Cohort, out: Path, enlarge: bool = False) -
     With `enlarge`, slides may be coarser than any that the model learnt from.
     """
     check_free(out, EVALUATION_FILE)
-    cohort.require_study_classes()
+    cohort.require_positive()
     class_order(model.card.classes, cohort.classes)
     tested = cohort.tested()
     refuse(cohort.path, check_slides(tested))

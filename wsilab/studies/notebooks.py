@@ -17,6 +17,7 @@ import wsilab
 from ..cohorts.demo import demo_cohort
 from ..core.errors import WsilabError, refuse, unknown_name
 from ..core.machine import own_process
+from ..labels.classes import PAPER_CLASSES, Classes
 from ..patches.sampling import distribution_name
 from .settings import ClassifierSettings, Settings, Training, resolve_settings, study_settings
 
@@ -64,7 +65,9 @@ def read_parameters(namespace: Mapping[str, Any]) -> Request:
     given = namespace["distribution"]
     settings = study_settings({name: namespace.get(name) for name in Settings.model_fields})
     _tune_kernel(namespace, settings)
-    distribution = settings.usual_distributions[0] if given is None else distribution_name(given)
+    distribution = (
+        settings.usual_distributions[0] if given is None else distribution_name(given, Classes.of(PAPER_CLASSES))
+    )
     cohort, out = _paths(namespace)
     return Request(cohort=cohort, out=out, distribution=distribution, seed=int(namespace["seed"]), settings=settings)
 
@@ -92,7 +95,7 @@ def read_study_request(given: Mapping[str, Any]) -> tuple[Settings, list[str], r
     seeds = str(settings.usual_seeds if seeds is None else seeds)
     if not re.fullmatch(r"[1-9]\d{0,2}", seeds):
         raise WsilabError(f"`seeds` is {seeds}. It is the number of runs for each distribution, from 1 to 999.")
-    names = map(distribution_name, named)
+    names = (distribution_name(name, Classes.of(PAPER_CLASSES)) for name in named)
     return settings, list(dict.fromkeys(names)), range(1, int(seeds) + 1)
 
 # %% ../../nbs/studies/notebooks.ipynb #c10

@@ -28,11 +28,19 @@ from ..cohorts.splits import HELD_OUT, hold_out_patients
 from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.files import locked, relative
 from ..core.records import READING
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES
 from ..patches.batches import Dataset
-from ..patches.index import CATEGORIES, class_pixels, index_patches
-from ..patches.sampling import Arm, Cut, Mix, cut_patients, draw, largest_total, without_annotation
-from .folder import SlideFacts, Study, changed_slides, check_free, refuse_changes, resampled_otherwise
+from ..patches.index import class_pixels, index_patches
+from ..patches.sampling import Cut, Mix, cut_patients, draw, largest_total, without_annotation
+from wsilab.studies.folder import (
+    Arm,
+    SlideFacts,
+    Study,
+    changed_slides,
+    check_free,
+    refuse_changes,
+    resampled_otherwise,
+)
 from .settings import DEFAULT_MPP, Settings, changed_settings, study_settings
 
 # %% ../../nbs/studies/plan.ipynb #c05
@@ -88,7 +96,13 @@ class Plan:
 
     def mix(self, distribution: str) -> Mix:
         """Set a distribution against the training patients' patches."""
-        return Mix.of(distribution, self.study.patches["train"], mixed_as_cancer=self.study.settings.mixed == "cancer")
+        return Mix.of(
+            distribution,
+            self.study.patches["train"],
+            self.cohort.roles,
+            mixed_as_positive=self.study.settings.mixed == "cancer",
+            cap=self.study.settings.max_total,
+        )
 
     def arm(self, distribution: str) -> Arm:
         """Return a distribution's arm at the study's total, or refuse it if it cannot be filled."""
@@ -98,21 +112,29 @@ class Plan:
             raise WsilabError(
                 f"{trained:,} training patches do not fill a batch of {settings.batch_size}. Raise `total`."
             )
-        return mix.arm(settings.total or 0, steps=settings.epochs * (trained // settings.batch_size))
+        counts = mix.quota(settings.total or 0).counts
+        return Arm(
+            name=mix.name,
+            counts=counts,
+            mixed_as_cancer=mix.mixed_as_positive,
+            steps=settings.epochs * (trained // settings.batch_size),
+        )
 
     @cached_property
     def annotated(self) -> pd.DataFrame:
         """Each training patient's pixels of each class."""
         study, names = self.study, list(self.slides("train"))
-        pixels = pd.DataFrame([study.pixels[name] for name in names], columns=STUDY_CLASSES)
+        pixels = pd.DataFrame([study.pixels[name] for name in names], columns=PAPER_CLASSES)
         return pixels.groupby([study.slides[name].patient for name in names]).sum()
 
     def draw(self, arm: Arm, seed: int) -> pd.DataFrame:
         """Return the patches of one run, shuffled."""
         if not arm.cut:
-            return draw(self.training, arm, seed)
+            return draw(self.training, arm.quota, self.cohort.roles, seed)
         losing = self._cut(arm.cut, seed)
-        return without_annotation(draw(self.training, arm, seed, losing), arm.cut.name, losing)
+        return without_annotation(
+            draw(self.training, arm.quota, self.cohort.roles, seed, losing), arm.cut.name, self.cohort.roles, losing
+        )
 
     def annotated_pixels(self, arm: Arm, seed: int) -> tuple[int, ...]:
         """Return the pixels of each class that are annotated on the training slides, for one run."""
@@ -122,7 +144,7 @@ class Plan:
         return tuple(pixels.sum().tolist())
 
     def _cut(self, cut: Cut, seed: int) -> list[str]:
-        return cut_patients(self.annotated[cut.name], cut, seed)
+        return cut_patients(self.annotated[cut.name], cut, self.cohort.roles, seed)
 
     def check(self, distributions: Sequence[str]) -> None:
         """Refuse distributions that cannot be filled."""
@@ -176,7 +198,10 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     A new study's default total is the largest that all of `distributions` can fill.
     """
     check_free(out, STUDY_FILE)
-    cohort.require_study_classes()
+    if cohort.classes != PAPER_CLASSES:
+        raise WsilabError(
+            f"{cohort.path} has the classes {listed(cohort.classes)}. A study needs exactly {listed(PAPER_CLASSES)}."
+        )
     if not len(cohort):
         raise WsilabError("The cohort has no slides.")
     refuse(cohort.path, check_slides(cohort))
@@ -194,14 +219,23 @@ def plan_study(cohort: Cohort, settings: Settings, distributions: Sequence[str],
     splits = stored.splits if stored else _splits(cohort, pixels, settings)
     cohort.require_scorable(name for name, split in splits.items() if split == "test")
     index["split"] = index["slide"].map(splits).astype(pd.CategoricalDtype(SPLITS))
-    patches = index.groupby(["split", "category"], observed=False).size().unstack()[list(CATEGORIES)]
+    patches = index.groupby(["split", "category"], observed=False).size().unstack()[list(cohort.roles.categories)]
     if stored:
         _refuse_other_reading(stored, pixels, patches, out)
         return Plan(stored.model_copy(update={"cohort": relative(cohort.path, out)}), cohort, index, joined=True)
 
     training = [name for name, split in splits.items() if split == "train"]
     check_held_out_scale(cohort.slide_mpps, training, cohort.scale(downsample).mpp)
-    mixes = [Mix.of(name, patches.loc["train"], mixed_as_cancer=settings.mixed == "cancer") for name in distributions]
+    mixes = [
+        Mix.of(
+            name,
+            patches.loc["train"],
+            cohort.roles,
+            mixed_as_positive=settings.mixed == "cancer",
+            cap=settings.max_total,
+        )
+        for name in distributions
+    ]
     if not patches.loc["train", ["cancer", "mixed"]].any():
         raise WsilabError(
             f"{cohort.path}: no training patch holds cancer. Check `classes`, or use a smaller `downsample`."

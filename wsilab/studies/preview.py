@@ -12,9 +12,8 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ..core.errors import WsilabError, listed, unknown_name
-from ..labels.classes import STUDY_CLASSES
-from ..patches.sampling import Arm
-from .folder import Study
+from ..labels.classes import PAPER_CLASSES
+from .folder import Arm, Study
 from .plan import Plan
 
 # %% ../../nbs/studies/preview.ipynb #c04
@@ -127,8 +126,8 @@ def _annotation(plan: Plan, named: Sequence[str]) -> Sweep:
     if len(named) > 1 or "@" in "".join(named):
         raise WsilabError("The annotation sweep cuts one plain distribution. Give at most one, such as natural.")
     base = (*named, *plan.study.settings.usual_distributions)[0]
-    few = [name for name in STUDY_CLASSES if (plan.annotated[name] > 0).sum() < 2]
-    cuts = [f"{base}@{share}%-{name}" for name in STUDY_CLASSES if name not in few for share in (50, 25)]
+    few = [name for name in PAPER_CLASSES if (plan.annotated[name] > 0).sum() < 2]
+    cuts = [f"{base}@{share}%-{name}" for name in PAPER_CLASSES if name not in few for share in (50, 25)]
     return [base, *cuts], [f"'{name}' is not cut: fewer than two training patients have it." for name in few]
 
 

@@ -27,7 +27,6 @@ from ..core.files import claimed_by_another, file_name
 from ..core.records import saved_arrays
 from ..core.threads import ahead
 from ..labels.labelled import LabelledSlide
-from ..patches.sampling import Arm
 from ..scoring.intervals import Patients
 from ..scoring.lesions import froc_score, reliability
 from ..scoring.metrics import METRICS, curves, measure_calls
@@ -37,6 +36,7 @@ from wsilab.studies.folder import (
     ERROR_FILE,
     RESULT_FILE,
     STATE_FILE,
+    Arm,
     Result,
     Scored,
     Study,

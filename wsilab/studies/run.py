@@ -20,19 +20,18 @@ from ..core.machine import gpus, has_bfloat16
 from ..core.tables import read_stored_table, table_digest, write_table
 from ..execution.provenance import Attempt, Provenance, record_seconds
 from ..inference.model import Card, Model
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES
 from ..networks.backend import Network, gpu_in_use, keras, uses_onednn
 from ..networks.converting import in_float32
 from ..networks.training import Recipe
 from ..networks.unet import UNet
-from ..patches.index import PIXEL_COLUMNS
-from ..patches.sampling import Arm
 from ..scoring.metrics import MEASURED, measure
 from ..scoring.score_files import PARTS, SCORING_FILE, Scoring, read_scores
 from wsilab.studies.folder import (
     ERROR_FILE,
     MODEL_FILE,
     RESULT_FILE,
+    Arm,
     Result,
     is_finished,
     is_trained,
@@ -84,7 +83,7 @@ def unet_for(settings: Settings) -> UNet:
 
 def network_for(settings: Settings, seed: int) -> Network:
     """Return the untrained network, the same for every arm of one seed."""
-    return unet_for(settings).build(len(STUDY_CLASSES), seed, settings.policy)
+    return unet_for(settings).build(len(PAPER_CLASSES), seed, settings.policy)
 
 
 def recipe_for(settings: Settings, arm: Arm) -> Recipe:
@@ -133,7 +132,7 @@ class Run:
         plan, study, unet = self.plan, self.plan.study, unet_for(self.plan.study.settings)
         training, validation = ([plan.cohort[name] for name in plan.slides(split)] for split in ("train", "validation"))
         card = Card(
-            classes=STUDY_CLASSES,
+            classes=PAPER_CLASSES,
             scale=plan.scale,
             size=study.settings.size,
             reach=unet.reach,
@@ -161,7 +160,7 @@ class Run:
                 seed=self.seed,
                 cancer_patients=cancer_patients(self.patches),
                 patches=len(self.patches),
-                trained_pixels=tuple(self.patches[PIXEL_COLUMNS].sum().tolist()),
+                trained_pixels=tuple(self.patches[self.plan.cohort.roles.pixel_columns].sum().tolist()),
                 annotated_pixels=self.plan.annotated_pixels(self.arm, self.seed),
                 metrics=measure(read_scores(folder, "test", MEASURED)),
                 validation_metrics=measure(read_scores(folder, "validation", MEASURED)),

@@ -17,7 +17,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.display import colour_table
+from ..labels.classes import Classes, as_classes
 from ..scoring.metrics import AXIS, curves
 from ..slides.raster import ClassMap, Pixels
 from ..slides.slide import Slide
@@ -62,12 +62,12 @@ def gallery_figure(pixels: Sequence[Pixels] | Pixels, titles: Sequence[str], col
     return figure
 
 
-def map_figure(slide: Slide, maps: Mapping[str, ClassMap], classes: Sequence[str], side: float) -> Figure:
+def map_figure(slide: Slide, maps: Mapping[str, ClassMap], classes: Classes | Sequence[str], side: float) -> Figure:
     """Show a slide beside its class maps, whose cells are `side` level-0 pixels wide."""
     figure, [(tissue, *axes)] = picture_grid(1, 1 + len(maps), 5 * (1 + len(maps)), slide.size[1] / slide.size[0])
     plot_slide(slide, tissue).set_title(slide.name, parse_math=False)
     for (name, cells), ax in zip(maps.items(), axes, strict=True):
-        plot_pixels(colour_table(classes)[cells], side, ax).set(
+        plot_pixels(as_classes(classes).colour_table[cells], side, ax).set(
             title=name, xlim=tissue.get_xlim(), ylim=tissue.get_ylim()
         )
     add_legend(figure, classes, "not classified")
@@ -76,4 +76,4 @@ def map_figure(slide: Slide, maps: Mapping[str, ClassMap], classes: Sequence[str
 
 def save_overview(model: "Model", slide: Slide, maps: Mapping[str, ClassMap], path: Path) -> None:
     """Save a slide beside the maps that a classifier made of it."""
-    save_picture(map_figure(slide, maps, model.card.classes, model.card.size * model.card.scale.of(slide)), path)
+    save_picture(map_figure(slide, maps, model.card.roles, model.card.size * model.card.scale.of(slide)), path)

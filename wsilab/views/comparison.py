@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from ..cohorts.description import SPLITS
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES
 from ..scoring.intervals import seed_interval, welch
 from ..scoring.metrics import METRICS
 from ..studies.analysis import FEW_MIXES, Analysis
@@ -84,7 +84,7 @@ def show_patches(page: Page, results: StudyResults) -> None:
 
 def show_pixels(page: Page, study: Study) -> None:
     """Show the pixels of each class on a mean slide of each split."""
-    pixels = pd.DataFrame.from_dict(study.pixels, orient="index", columns=STUDY_CLASSES)
+    pixels = pd.DataFrame.from_dict(study.pixels, orient="index", columns=PAPER_CLASSES)
     millions = (pixels.groupby(study.splits).mean() / 1e6).reindex(SPLITS).dropna()
     shares = 100 * millions.div(millions.sum(axis=1), axis=0)
     table = millions.add_suffix(", millions").join(shares.add_suffix(", %")).rename_axis("split").reset_index()

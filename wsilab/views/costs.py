@@ -44,7 +44,7 @@ def show_study_costs(page: Page, analysis: Analysis) -> None:
         if results.validates
         else "There are no validation patients with cancer, so the threshold takes scores to be probabilities."
     )
-    miss, alarm = costs.of_regions()
+    miss, alarm = costs.of_regions("cancer")
     caption = f"The mean cost of 1,000 regions, where a miss costs {miss:g} and a false alarm {alarm:g}. {how}"
     page.table("costs", table.reset_index(), caption)
 

@@ -16,9 +16,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from ..core.display import NAMED, colour_table, colours
+from ..core.display import NAMED
 from ..core.files import writing
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES, Classes, as_classes
 from ..patches.batches import Examples
 from ..scoring.regions import CoarseMap, pooled_classes
 from ..slides.raster import ClassMap, Pixels
@@ -26,6 +26,7 @@ from ..slides.slide import Slide
 
 # %% ../../nbs/views/pictures.ipynb #c04
 _SIDE = 400  # about a panel's size on the page, so that drawing drops no cell
+_PAPER = Classes.of(PAPER_CLASSES)
 
 
 def picture_grid(rows: int, columns: int, width: float, aspect: float = 1) -> tuple[Figure, list[list[Axes]]]:
@@ -59,18 +60,20 @@ def plot_slide(slide: Slide, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_classes(classes: ClassMap, downsample: float = 1, ax: Axes | None = None) -> Axes:
-    """Draw a map of the study's classes. Where it must shrink, cancer is kept."""
-    cell = math.ceil(max(classes.shape) / _SIDE)
-    return plot_pixels(colour_table(STUDY_CLASSES)[pooled_classes(classes, cell)], downsample * cell, ax)
+def plot_classes(numbers: ClassMap, downsample: float = 1, ax: Axes | None = None, classes: Classes = _PAPER) -> Axes:
+    """Draw a map of class numbers. Where it must shrink, the positive class is kept."""
+    cell, positive = math.ceil(max(numbers.shape) / _SIDE), classes.number(classes.positive)
+    cells = numbers[::cell, ::cell] if positive is None else pooled_classes(numbers, cell, positive)
+    return plot_pixels(classes.colour_table[cells], downsample * cell, ax)
 
 
-def add_legend(figure: Figure, classes: Sequence[str] = STUDY_CLASSES, unknown: str = "unknown") -> None:
+def add_legend(figure: Figure, classes: Classes | Sequence[str] = _PAPER, unknown: str = "unknown") -> None:
     """Name the classes' colours under a figure."""
-    swatches = [
-        Patch(color=colour, label=name) for name, colour in {**colours(classes), unknown: NAMED["unknown"]}.items()
-    ]
-    figure.legend(handles=swatches, loc="outside lower center", ncols=min(len(swatches), 8), frameon=False)
+    colours = {**as_classes(classes).colours, unknown: NAMED["unknown"]}
+    swatches = [Patch(color=colour) for colour in colours.values()]
+    legend = figure.legend(swatches, colours, loc="outside lower center", ncols=min(len(swatches), 8), frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def plot_region(slide: Slide, x: int, y: int, side: int, downsample: float, ax: Axes | None = None) -> Axes:
@@ -83,22 +86,22 @@ def plot_region(slide: Slide, x: int, y: int, side: int, downsample: float, ax: 
     return ax
 
 # %% ../../nbs/views/pictures.ipynb #c06
-def patches_figure(examples: Examples, titles: Sequence[str]) -> Figure:
+def patches_figure(examples: Examples, titles: Sequence[str], classes: Classes = _PAPER) -> Figure:
     """Show the first patches, one for each title, above their labels."""
     figure, (above, below) = picture_grid(2, len(titles), width=9)
     for number, title in enumerate(titles):
-        pixels, classes = examples.read(number)
-        plot_pixels(pixels, 1, above[number]).set_title(title, size=9)
-        plot_classes(classes, ax=below[number])
-    add_legend(figure)
+        pixels, numbers = examples.read(number)
+        plot_pixels(pixels, 1, above[number]).set_title(title, size=9, parse_math=False)
+        plot_classes(numbers, 1, below[number], classes)
+    add_legend(figure, classes)
     return figure
 
 
-def prediction_figure(slide: Slide, coarse: CoarseMap) -> Figure:
+def prediction_figure(slide: Slide, coarse: CoarseMap, classes: Classes = _PAPER) -> Figure:
     """Show a slide, its truth and one run's prediction."""
     figure, [axes] = picture_grid(1, 3, width=9, aspect=slide.size[1] / slide.size[0])
     plot_slide(slide, axes[0]).set_title(slide.name, parse_math=False)
-    plot_classes(coarse.truth, coarse.downsample, axes[1]).set_title("truth")
-    plot_classes(coarse.called, coarse.downsample, axes[2]).set_title("prediction")
-    add_legend(figure)
+    plot_classes(coarse.truth, coarse.downsample, axes[1], classes).set_title("truth")
+    plot_classes(coarse.called, coarse.downsample, axes[2], classes).set_title("prediction")
+    add_legend(figure, classes)
     return figure

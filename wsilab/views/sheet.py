@@ -19,7 +19,6 @@ from PIL import Image
 from scipy import ndimage
 
 from ..cohorts.cohort import Cohort
-from ..core.display import colour_table
 from ..core.errors import WsilabError
 from ..core.files import writing
 from ..core.progress import progress
@@ -32,20 +31,20 @@ _SIDE, _PER_PAGE, _MOST_IN_ONE_PICTURE = 512, 20, 400
 
 
 def overlaid(labelled: LabelledSlide) -> Pixels:
-    """Return the slide's overview, with each class but `other` tinted, and its edge drawn in full colour."""
+    """Return the slide's overview, with each class but the background tinted, and its edge drawn in full colour."""
     pixels, step = labelled.slide.overview(2 * _SIDE)
     shrink = min(1, _SIDE / max(pixels.shape[:2]))
     size = max(1, round(pixels.shape[1] * shrink)), max(1, round(len(pixels) * shrink))
     classes = Image.fromarray(labelled.classes(0, 0, pixels.shape[1], len(pixels), step)).resize(
         size, Image.Resampling.NEAREST
     )
-    numbers, names = np.asarray(classes), labelled.legend.classes
+    numbers, roles = np.asarray(classes), labelled.legend.roles
     edge = ndimage.maximum_filter(numbers, 5) != ndimage.minimum_filter(numbers, 5)
     opacity = np.where(edge, 1, np.where(numbers == UNKNOWN, 0.35, 0.2))[..., None]
-    if "other" in names:
-        opacity[numbers == names.index("other")] = 0
+    if roles.background:
+        opacity[numbers == roles.number(roles.background)] = 0
     tissue = np.asarray(Image.fromarray(pixels).resize(size))
-    return np.rint(tissue * (1 - opacity) + colour_table(names)[numbers] * opacity).astype(np.uint8)
+    return np.rint(tissue * (1 - opacity) + roles.colour_table[numbers] * opacity).astype(np.uint8)
 
 
 def plot_labelled(labelled: LabelledSlide, ax: Axes | None = None) -> Axes:
@@ -63,7 +62,7 @@ def sheet_figure(slides: Sequence[LabelledSlide]) -> Figure:
     figure, rows = picture_grid(math.ceil(len(slides) / columns), columns, max(5, 3 * columns), aspect)
     for labelled, ax in zip(slides, (ax for row in rows for ax in row), strict=False):
         plot_labelled(labelled, ax)
-    add_legend(figure, slides[0].legend.classes)
+    add_legend(figure, slides[0].legend.roles)
     return figure
 
 

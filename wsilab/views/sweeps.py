@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ..core.display import SERIES, line_colours
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES
 from ..scoring.metrics import METRICS
 from ..studies.analysis import Analysis
 from ..studies.folder import Study
@@ -112,7 +112,7 @@ def show_cuts(page: Page, analysis: Analysis) -> None:
     unit, factor = ("mm²", study.mpp**2 / 1e6) if study.mpp else ("Mpx", 1e-6)
     for pair, arm in analysis.cuts.items():
         cut = arm.cut.name if arm.cut else ""
-        left, whole = (np.mean([run.annotated_pixels[STUDY_CLASSES.index(cut)] for run in runs[one]]) for one in pair)
+        left, whole = (np.mean([run.annotated_pixels[PAPER_CLASSES.index(cut)] for run in runs[one]]) for one in pair)
         patches = round(np.mean([run.patches for run in runs[arm.name]]))
         rows.append(
             (arm.name, arm.base, cut, left * factor, left / whole, patches, found[pair].value, *found[pair].ends)
@@ -123,7 +123,7 @@ def show_cuts(page: Page, analysis: Analysis) -> None:
     )
     figure, ax = plt.subplots(figsize=(6, 3.2))
     for (_, cut), part in table.sort_values("share left").groupby(["uncut", "class"]):
-        colour = line_colours(STUDY_CLASSES)[cut]
+        colour = line_colours(PAPER_CLASSES)[cut]
         ax.plot([*part["share left"], 1], [*part["change"], 0], "o-", color=colour, label=cut)
         ax.vlines(part["share left"], part["low"], part["high"], color=colour, alpha=0.4)
     ax.axhline(0, color="grey", linewidth=0.8, linestyle="--")

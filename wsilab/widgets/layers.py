@@ -7,16 +7,17 @@ __all__ = ['CLEAR', 'Layer', 'class_legend', 'cell_layer', 'labels_layer', 'tiss
            'errors_layer']
 
 # %% ../../nbs/widgets/layers.ipynb #c02
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..core.display import NAMED, SERIES, colours, data_url
+from ..core.display import NAMED, SERIES, data_url
+from ..labels.classes import Classes
 from ..labels.labelled import LabelledSlide
-from ..patches.index import CATEGORIES, Grid, categorise, slide_counts
+from ..patches.index import Grid, categorise, slide_counts
 from ..slides.raster import UNKNOWN, ClassMap, Points, Raster
 from ..slides.slide import Slide
 from ..slides.tissue import TISSUE
@@ -35,10 +36,10 @@ class Layer:
     legend: Mapping[int, tuple[str, str]]  # value -> name and colour
 
     def picture(self, xs: Points, ys: Points, step: float) -> str:
-        """Return those values as a transparent picture. `other` is left clear, so that glass looks like glass."""
+        """Return those values as a transparent picture. The background is clear, so that glass looks like glass."""
         palette = np.zeros((256, 4), np.uint8)
-        for value, (name, colour) in {_LINE: ("", "#000000"), **self.legend}.items():
-            palette[value] = *bytes.fromhex(colour[1:]), 0 if name == "other" else 255
+        for value, (_, colour) in {_LINE: ("", "#000000"), **self.legend}.items():
+            palette[value] = *bytes.fromhex(colour[1:]), 0 if colour == NAMED["other"] else 255
         image = Image.fromarray(self.at(xs, ys, step))
         image.putpalette(palette[:, :3].tobytes())
         return data_url(image, "png", transparency=palette[:, 3].tobytes())
@@ -49,9 +50,9 @@ class Layer:
         return self.legend.get(int(value), (None,))[0]
 
 
-def class_legend(classes: Sequence[str]) -> dict[int, tuple[str, str]]:
+def class_legend(classes: Classes) -> dict[int, tuple[str, str]]:
     """Return the legend of class numbers."""
-    return dict(enumerate(colours(classes).items()))
+    return dict(enumerate(classes.colours.items()))
 
 
 def cell_layer(
@@ -91,7 +92,7 @@ def labels_layer(labelled: LabelledSlide) -> Layer:
             return sampled.under(xs / far, ys / far)
         return labelled.classes(xs[0] - step / 2, ys[0] - step / 2, len(xs), len(ys), step)
 
-    return Layer(at, class_legend(labelled.legend.classes) | {UNKNOWN: ("unknown", NAMED["unknown"])})
+    return Layer(at, class_legend(labelled.legend.roles) | {UNKNOWN: ("unknown", NAMED["unknown"])})
 
 
 def tissue_layer(slide: Slide) -> Layer:
@@ -105,11 +106,12 @@ def tissue_layer(slide: Slide) -> Layer:
 
 def grid_layer(labelled: LabelledSlide, grid: Grid, downsample: float) -> Layer:
     """Show each patch's category. Patches overlap, so each is drawn as the square of one stride at its centre."""
-    counts = slide_counts(labelled, grid, downsample)[0]
-    categories = categorise(counts.reshape(-1, 3)).reshape(counts.shape[:2]).astype(np.uint8)
+    counts, classes = slide_counts(labelled, grid, downsample)[0], labelled.legend.roles
+    categories = categorise(counts.reshape(-1, len(classes.names)), classes).reshape(counts.shape[:2])
     categories[2 * counts.sum(axis=2) < grid.size**2] = CLEAR
     inset = (grid.size - grid.stride) / 2 * downsample
-    return cell_layer(categories, grid.stride * downsample, class_legend(CATEGORIES), inset, "ruled")
+    legend = dict(enumerate(classes.category_colours.items()))
+    return cell_layer(categories, grid.stride * downsample, legend, inset, "ruled")
 
 
 def frame_layer(x: float, y: float, side: float) -> Layer:

@@ -19,7 +19,7 @@ from ..cohorts.cohort import Scale, still_there
 from ..cohorts.outputs import CLASSIFIED_FILE, EVALUATION_FILE
 from ..core.display import line_colours
 from ..core.errors import WsilabError
-from ..labels.classes import STUDY_CLASSES
+from ..labels.classes import PAPER_CLASSES, Classes
 from ..labels.labelled import LabelledSlide
 from ..patches.index import Grid
 from ..scoring.confusion import by_class
@@ -88,7 +88,7 @@ def _of_runs(results: Results[Scored], finding: str, featured: Sequence[str] = (
 
     def prediction(run: str, labelled: LabelledSlide) -> Layer:
         coarse = results.map(run, labelled.name)
-        return cell_layer(coarse.called, coarse.downsample, class_legend(STUDY_CLASSES))
+        return cell_layer(coarse.called, coarse.downsample, class_legend(Classes.of(PAPER_CLASSES)))
 
     prints = {name: one.pixels for name, one in facts.slides.items()}
     return Subject(
@@ -123,7 +123,7 @@ def _of_classifier(folder: Path) -> Subject:
     def prediction(_: str, labelled: LabelledSlide) -> Layer | None:
         rows, side = everything[everything["slide"] == labelled.name], facts.size * facts.scale.of(labelled.slide)
         numbers = pd.Index(facts.classes).get_indexer(rows["detected"]).astype(np.uint8)
-        return cell_layer(gridded(rows, numbers, side), side, class_legend(facts.classes))
+        return cell_layer(gridded(rows, numbers, side), side, class_legend(Classes.of(facts.classes)))
 
     splits = dict(everything[["slide", "split"]].drop_duplicates().to_numpy().tolist())
     return Subject(

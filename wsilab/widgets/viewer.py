@@ -17,7 +17,7 @@ import ipywidgets as ui
 
 from ..cohorts.cohort import Cohort, Scale
 from ..core.display import swatches
-from ..labels.classes import STUDY_CLASSES, Legend
+from ..labels.classes import MIXED, Legend
 from ..labels.label_files import Placement
 from ..labels.labelled import LabelledSlide
 from ..patches.index import Grid
@@ -189,7 +189,7 @@ class Viewer(Panel):
 def cohort_layers(cohort: Cohort, grid: Grid | None = None, scale: Scale | None = None) -> dict[str, Maker]:
     """Return the makers of the layers that need no model."""
     makers: dict[str, Maker] = {"labels": labels_layer, "tissue": lambda one: tissue_layer(one.slide)}
-    if grid and cohort.classes == STUDY_CLASSES:
+    if grid and len(cohort.classes) > 1 and MIXED not in cohort.classes:
         makers["patch grid"] = lambda one: grid_layer(
             one, grid, (scale or cohort.scale(usual_downsample(cohort))).of(one.slide)
         )
