@@ -65,7 +65,7 @@ def _save(labelled: LabelledSlide, shapes: Mapping[int, BaseGeometry]) -> None:
         if older and content and not is_ours(content):
             _write(older.with_name(f"{older.name}.{fingerprint(older)[:6]}{BACKUP_SUFFIX}"), content)
         origin = labelled.placement.qupath_origin(labelled.slide) if legend.qupath_cropped else (0, 0)
-        write_geojson(path, named, legend.classes, origin, turn=labelled.slide.turn)
+        write_geojson(path, named, legend.roles, origin, turn=labelled.slide.turn)
         if older and older != path:
             older.unlink()
     except OSError as cause:
