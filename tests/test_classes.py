@@ -240,7 +240,7 @@ def test_another_positive_class_is_scored_afresh(tmp_path):
     model = by_colour(PAPER.names)
     for positive, value in (("cancer", 2), ("normal", 1)):
         score_slides(model, cohort_of(tmp_path, f"{THREE}\npositive: {positive}"), {"a": "test"}, tmp_path / "out")
-        assert pd.read_parquet(tmp_path / "out/scores.parquet")["hit_pixels"].sum() == (MASK == value).sum()
+        assert pd.read_parquet(tmp_path / "out/scores.parquet")["hit_pixels"].sum() == np.bincount(MASK.ravel())[value]
 
 
 def test_a_classifiers_map_follows_its_cards_positive_class_and_threshold(pair, tmp_path):
