@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from uuid import uuid4
 
 from ..core.errors import WsilabError, listed, refuse
 from ..core.machine import with_threads
+from ..core.progress import Event
 from .jobs import Job, Link, LostError, Place
 from .provenance import versions
 from ..networks.precision import trains_in_bfloat16
@@ -55,10 +57,13 @@ def _on_worker(job: Job, topic: str, key: str) -> None:
     def stopped() -> bool:
         return getattr(worker.state.tasks.get(key), "state", "") != "executing" or worker.status.name.startswith("clos")
 
+    def say(event: Event) -> None:
+        worker.log_event(topic, [key, asdict(event)])
+
     try:
-        job(Link(lambda line: worker.log_event(topic, [key, line]), stopped, with_threads(worker.state.nthreads)))
+        job(Link(say, stopped, with_threads(worker.state.nthreads)))
     finally:
-        time.sleep(0.1)  # lets the last lines arrive before the result
+        time.sleep(0.1)  # lets the last events arrive before the result
 
 
 class Cluster:
@@ -68,8 +73,12 @@ class Cluster:
         sizes = {str(path.absolute()): _size(path) for path in files}
         self._client, self._examine = client, partial(examine, versions(), sizes, str(token.absolute()))
         self._findings, self._present, self._asked = dict[str, tuple[list[str], bool]](), set[str](), 0.0
-        self._topic, self._ears = f"wsilab-{uuid4().hex}", dict[str, Callable[[str], None]]()
-        client.subscribe_topic(self._topic, lambda event: self._ears.get(event[1][0], print)(event[1][1]))
+        self._topic, self._ears = f"wsilab-{uuid4().hex}", dict[str, Callable[[Event], None]]()
+        client.subscribe_topic(self._topic, self._hear)
+
+    def _hear(self, logged: tuple[float, tuple[str, dict[str, Any]]]) -> None:
+        _time, (key, fields) = logged
+        self._ears.get(key, print)(Event(**fields))
 
     def _look(self) -> list[str]:
         """Find the workers that there are now, and return the problems of the new ones."""

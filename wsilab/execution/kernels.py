@@ -6,12 +6,11 @@
 __all__ = ['NotebookError', 'run_notebook']
 
 # %% ../../nbs/execution/kernels.ipynb #c02
-import io
 import logging
 import os
 import re
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +19,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
 from ..core.errors import DamagedError, WsilabError
-from .jobs import Link
+from ..core.progress import EVENTS, Event
+from .jobs import SEND_WARNINGS, Link
 
 # %% ../../nbs/execution/kernels.ipynb #c05
 _LONGEST_SOCKET_FOLDER = 90
@@ -40,12 +40,15 @@ def _kernel_manager(link: Link, private: str) -> type[AsyncKernelManager]:
             super().__init__(kernel_spec_manager=specs, connection_file=file, **sockets, **options)
 
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-            orphaned = f"--IPKernelApp.code_to_run=import os; os.getppid() == {os.getpid()} or os._exit(1)"
-            if posix:
-                options["extra_arguments"] = [*options.get("extra_arguments", ()), orphaned]
+            end_if_orphaned = f"import os; os.getppid() == {os.getpid()} or os._exit(1); " if posix else ""
+            first = f"--IPKernelApp.code_to_run={end_if_orphaned}{SEND_WARNINGS}"
+            options["extra_arguments"] = [*options.get("extra_arguments", ()), first]
             # The kernel's own streams only repeat what the notebook gets.
             await super().start_kernel(
-                **options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=link.environment
+                **options,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=link.environment | {EVENTS: "display"},
             )
 
         async def _async_is_alive(self) -> bool:  # asked every second
@@ -57,21 +60,40 @@ def _kernel_manager(link: Link, private: str) -> type[AsyncKernelManager]:
 
     return OwnKernel
 
+# %% ../../nbs/execution/kernels.ipynb #c07
+def _events(output: Mapping[str, Any]) -> list[Event]:
+    """Return the event that a cell's output carries, or one for each line that it prints."""
+    if fields := output.get("metadata", {}).get(EVENTS):
+        return [Event(**fields)]
+    return [Event(line) for line in output.get("text", "").splitlines() if line.strip()]
 
-class _Lines(io.TextIOBase):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        self.show, self.unfinished, self.warned = show, "", set[str]()
 
-    def write(self, text: str) -> int:
-        *lines, self.unfinished = (self.unfinished + text).split("\n")
-        for line in filter(str.strip, lines):
-            if warning := re.search(r":\d+: UserWarning: (.*)", line):
-                if warning[1] not in self.warned:
-                    self.show(f"Warning: {warning[1]}")
-                self.warned.add(warning[1])
-            elif not line.startswith("  warnings.warn("):
-                self.show(line)
-        return len(text)
+def _register_engine() -> str:
+    from papermill.clientwrap import PapermillNotebookClient
+    from papermill.engines import Engine, papermill_engines
+
+    class Client(PapermillNotebookClient):  # type: ignore[misc]
+        def log_output_message(self, output: Mapping[str, Any]) -> None:
+            for event in _events(output):
+                self.link.say(event)
+
+    class Listening(Engine):  # type: ignore[misc]
+        @classmethod
+        def execute_managed_notebook(cls, nb_man: Any, _kernel: str, link: Link, private: str, **_: object) -> None:
+            client = Client(
+                nb_man,
+                log=logging.getLogger("papermill"),
+                log_output=True,
+                kernel_name="python3",
+                kernel_manager_class=_kernel_manager(link, private),
+                shutdown_kernel="immediate",  # its files are written, and TensorFlow takes a second to tidy up
+                startup_timeout=600,  # a shared file system can be slow to give up its libraries
+            )
+            client.link = link
+            client.execute()
+
+    papermill_engines.register("wsilab", Listening)
+    return "wsilab"
 
 
 class NotebookError(WsilabError):
@@ -79,7 +101,7 @@ class NotebookError(WsilabError):
 
 
 def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], link: Link) -> None:
-    """Execute `source` into `executed`, passing on each line that it prints as it comes."""
+    """Execute `source` into `executed`, passing on its events, warnings and printed lines as they come."""
     import papermill  # here, since it takes over a second to load, and a kernel or a dry run has no use for it
     from nbclient.exceptions import DeadKernelError
 
@@ -93,11 +115,9 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any], li
                 str(executed.absolute()).replace("{", "{{").replace("}", "}}"),
                 dict(parameters),
                 progress_bar=False,
-                shutdown_kernel="immediate",  # its files are written, and TensorFlow takes a second to tidy up
-                start_timeout=600,  # a shared file system can be slow to give up its libraries
-                stdout_file=_Lines(link.say),
-                stderr_file=_Lines(link.say),
-                kernel_manager_class=_kernel_manager(link, private),
+                engine_name=_register_engine(),
+                link=link,
+                private=private,
             )
     except papermill.PapermillExecutionError as error:
         kind = "" if error.ename in (WsilabError.__name__, DamagedError.__name__) else f"{error.ename}: "

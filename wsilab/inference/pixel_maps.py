@@ -23,6 +23,7 @@ from ..cohorts.identity import Fingerprints
 from ..cohorts.outputs import prediction_name
 from ..core.display import colour_table
 from ..core.files import digest, file_name, remove, writing
+from ..core.progress import announce
 from ..core.records import READING
 from ..core.tables import write_table
 from .exports import tiff_options, tiles_of, traced, write_probabilities
@@ -135,7 +136,8 @@ def score_slides(model: Model, cohort: Cohort, splits: Mapping[str, str], folder
         parts[name] = part = folder / PARTS / f"{key}.json"
         if not (done := part.exists()):
             _score_slide(model, labelled, split, folder, part)
-        print(f"Slide {number} of {len(splits)}: {'done before' if done else 'scored'}", flush=True)
+        text = f"Slide {number} of {len(splits)}: {'done before' if done else 'scored'}"
+        announce(text, "scoring", number / len(splits), timed=not done)
     Scoring(slides={name: SlideScoring.load(part) for name, part in parts.items()}).save(folder / SCORING_FILE)
     join_tables([part.with_suffix(".lesions.parquet") for part in parts.values()], folder / LESIONS_FILE)
     join_tables([part.with_suffix(".parquet") for part in parts.values()], folder / SCORES_FILE)

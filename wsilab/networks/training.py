@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import WsilabError
-from ..core.progress import progress
+from ..core.progress import announce, progress
 from ..core.records import save_arrays, saved_arrays
 from .backend import Network, keras
 from ..patches.batches import Batch, Examples, ordered_batches, training_batches
@@ -131,12 +131,14 @@ def train(
     held_out_loss: Loss = cross_entropy,
     state: Path | None = None,
     watch: Callable[[pd.DataFrame], object] | None = None,
+    part: tuple[int, int] = (1, 1),
 ) -> pd.DataFrame:
-    """Train `network` in place, printing a line for each epoch, and return a row for each.
+    """Train `network` in place, announcing each epoch, and return a row for each.
 
     `loss` is what it learns from, and `held_out_loss` what is measured on `validation`.
     With a `state` file, training is saved there after each epoch and carries on from what is there.
     `watch` is given the history so far after each epoch.
+    `part` is this network's number, from 1, and how many the run trains, so that progress covers them all.
     """
     per_epoch = examples.count // recipe.batch_size
     if not per_epoch:
@@ -146,15 +148,20 @@ def train(
     network.optimizer.build(network.trainable_variables)
     best, history = _restore(state, network, examples.damaged) if state and state.exists() else ([], [])
     epochs = math.ceil(recipe.steps / per_epoch)
+
+    def done(finished_epochs: int) -> float:
+        return (part[0] - 1 + finished_epochs / epochs) / part[1]
+
     if history:
-        print(f"Epoch {len(history)} of {epochs}: done before", flush=True)
+        announce(f"Epoch {len(history)} of {epochs}: done before", "training", done(len(history)), timed=False)
     for epoch in range(len(history), epochs):
         started, steps = time.perf_counter(), min(per_epoch, recipe.steps - epoch * per_epoch)
         batches = training_batches(
             examples, recipe.batch_size, seed=seed, epoch=epoch, turns=recipe.turns, stain=recipe.stain
         )
         label = f"Epoch {epoch + 1} of {epochs}"
-        mean, waiting = _fit_epoch(network, progress(islice(batches, steps), label, steps), epoch)
+        batches = progress(islice(batches, steps), label, steps, "training", (done(epoch), done(epoch + 1)))
+        mean, waiting = _fit_epoch(network, batches, epoch)
         held_out = _mean_loss(network, validation, recipe.batch_size, held_out_loss)
         if held_out == math.inf or not all(np.isfinite(weights).all() for weights in network.get_weights()):
             raise _diverged(epoch)
@@ -164,7 +171,7 @@ def train(
         history.append({"epoch": epoch + 1, "loss": mean, "validation_loss": held_out, **spent})
         if state:
             _save(state, network, best, history, examples.damaged)
-        print(f"{label}: loss {mean:.3f}, validation loss {held_out:.3f}", flush=True)
+        announce(f"{label}: loss {mean:.3f}, validation loss {held_out:.3f}", "training", done(epoch + 1))
         if watch:
             watch(pd.DataFrame(history))
     if best:

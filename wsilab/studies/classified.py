@@ -23,6 +23,7 @@ from ..cohorts.outputs import CLASSIFIED_FILE, EXTRACTION_FILE
 from ..cohorts.pairing import split_named
 from ..core.errors import WsilabError, listed, refuse
 from ..core.files import digest, locked, relative, remove, write_json
+from ..core.progress import announce
 from ..core.records import READING, Record, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from ..patches.sources import Source, cohort_source, folder_source, is_patch_folder
@@ -90,7 +91,8 @@ def _classify(model: "Model", source: Source, patches: pd.DataFrame, out: Path) 
         with saved_arrays(part) as saved:
             found.append(saved["probabilities"])
             seconds += float(saved["seconds"])
-        print(f"Part {number} of {len(starts)}: {'done before' if done else 'scored'}", flush=True)
+        text = f"Part {number} of {len(starts)}: {'done before' if done else 'scored'}"
+        announce(text, "scoring", number / len(starts), timed=not done)
     return np.concatenate(found), seconds
 
 

@@ -28,7 +28,7 @@ from ..core.files import digest, fingerprint, locked
 from ..core.records import READING, Record
 from ..core.tables import write_table
 from ..execution.jobs import Job, run_jobs, run_python
-from ..execution.status import Board
+from ..execution.status import Status
 from ..labels.geojson import is_predicted
 from ..labels.labelled import LabelledSlide
 from ..scoring.decisions import Smoothing
@@ -231,7 +231,7 @@ def _predict_on_cluster(
             for slide in slides:
                 job = SlideJob(slide=slide.path, mpp=slide.mpp, upright=slide.upright, out=out.absolute(), **common)
                 jobs[slide.name] = partial(run_python, _WORKER, job.model_dump_json())
-            return run_jobs(jobs, cluster.places, Board(jobs))
+            return run_jobs(jobs, cluster.places, Status(jobs))
 
 
 def predict_slides(

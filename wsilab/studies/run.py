@@ -17,6 +17,7 @@ from ..cohorts.enlarging import coarsest_mpp
 from ..cohorts.identity import Fingerprints, pooled_fingerprints
 from ..core.files import claim, release, remove
 from ..core.machine import gpus, has_bfloat16
+from ..core.progress import announce
 from ..core.tables import read_stored_table, table_digest, write_table
 from ..execution.provenance import Attempt, Provenance, record_seconds
 from ..inference.model import Card, Model
@@ -51,7 +52,7 @@ def begin(folder: Path, provenance: Provenance) -> None:
     provenance.begin(folder, attempt)
     remove(folder, "**/.partial-*", ERROR_FILE)
     threads = "1 thread" if attempt.threads == 1 else f"{attempt.threads} threads"
-    print(f"Running on {attempt.gpu or attempt.processor}, {threads}.")
+    announce(f"Running on {attempt.gpu or attempt.processor}, {threads}.", "start", 1)
     if not gpu and gpus():
         warnings.warn(f"{attempt.backend} cannot use this machine's GPU. Install wsilab's `gpu` extra.", stacklevel=1)
     if precision == "bfloat16" and not has_bfloat16(gpu):

@@ -21,7 +21,7 @@ from ..core.errors import WsilabError
 from ..core.files import BusyError, claimed_by_another, locked, require_utf8, write_text
 from ..execution.jobs import Job, Link, local_places, run_job, run_jobs
 from ..execution.kernels import NotebookError, run_notebook
-from ..execution.status import Board
+from ..execution.status import Status
 from .classifier import plan_classifier
 from .folder import ERROR_FILE, RESULT_FILE, check_free, is_finished, run_folder
 from .notebooks import lab_notebook, read_study_request
@@ -118,7 +118,7 @@ def run_study(
             preview(plan, distributions, seeds), *(f"Note: {note}" for note in notes), sep="\n", end="\n\n", flush=True
         )
         missing = {} if dry_run else _study_jobs(plan, out, distributions, seeds)
-        return run_jobs(missing, places, Board(missing))
+        return run_jobs(missing, places, Status(missing))
 
 
 def run_classifier(source: Cohort | str | os.PathLike[str], out: Path, given: Mapping[str, Any]) -> None:
