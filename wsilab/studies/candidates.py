@@ -22,8 +22,9 @@ from ..execution.provenance import Provenance
 from ..inference.model import Card, Model
 from ..networks.backend import Network
 from ..networks.converting import in_float32
+from ..networks.losses import Loss, cross_entropy
 from ..networks.resnet import Weights, fill, resnet18
-from ..networks.training import Loss, Recipe, cross_entropy
+from ..networks.training import Recipe
 from ..patches.sampling import class_weights
 from .classifier import Classifier, ClassifierPlan
 from .folder import is_finished, record_damage, refuse_changes
