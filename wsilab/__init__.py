@@ -24,6 +24,7 @@ _HOMES = {
     "run_study": "studies.runner",
     "split_patients": "cohorts.splits",
     "study": "api",
+    "train": "api",
     "view": "widgets.viewer",
 }
 __all__ = sorted(_HOMES)

@@ -20,10 +20,10 @@ from PIL import Image
 from .description import SPLIT_SPELLINGS, SPLITS
 from .listing import RENAME, find_files, name_key, outlined_name, printable
 from wsilab.cohorts.outputs import (
-    CLASSIFIED_FILE,
-    CLASSIFIER_FILE,
     EVALUATION_FILE,
     EXTRACTION_FILE,
+    FORMAT_1_CLASSIFIER,
+    FORMAT_1_SCORING,
     STUDY_FILE,
     predicted_in,
 )
@@ -57,7 +57,7 @@ def is_our_picture(path: Path) -> bool:
 
 # %% ../../nbs/cohorts/pairing.ipynb #c09
 OURS = "written by wsilab"
-_RESULTS = {STUDY_FILE, EVALUATION_FILE, CLASSIFIER_FILE, CLASSIFIED_FILE}
+_RESULTS = {STUDY_FILE, EVALUATION_FILE, FORMAT_1_CLASSIFIER, FORMAT_1_SCORING}
 _RESULT_PARTS = {*_RESULTS, "costs.json", "metrics.json", "provenance.json", "scoring.json", "report.html"}
 _RESULT_PARTS |= {"runs", "figures", "maps", "detections"}
 _UNREADABLE = {

@@ -14,8 +14,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal, TextIO, TypeVar
 
-from tqdm import tqdm
-
 # %% ../../nbs/core/progress.ipynb #c04
 Stage = Literal["start", "training", "scoring"]
 
@@ -76,6 +74,8 @@ def progress(
     If they are part of a `stage`, `span` is the fraction of it that is finished before and after them.
     """
     if (sys.stderr.isatty() or _in_kernel()) and not os.environ.get(PLAIN_PROGRESS):
+        from tqdm import tqdm  # here, so that the command starts at once
+
         yield from tqdm(items, desc=label, total=total, delay=1, leave=False, mininterval=0.5)
         return
     shown, (before, after) = time.monotonic(), span

@@ -6,6 +6,7 @@
 __all__ = ['FORMAT', 'READING', 'Entry', 'check_format', 'Record', 'save_arrays', 'saved_arrays', 'cached', 'cached_arrays']
 
 # %% ../../nbs/core/records.ipynb #c02
+import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,7 +21,7 @@ from .errors import DamagedError, WsilabError
 from .files import cache_path, write_text, writing
 
 # %% ../../nbs/core/records.ipynb #c04
-FORMAT = 1
+FORMAT = 2
 _REMEDY = "Restore it from a copy, or delete it and any scores.parquet of its run, and repeat the command that made it."
 READING = 2  # raise it when the same files come to give other pixels or labels, so that work on them is done again
 
@@ -31,6 +32,14 @@ def check_format(found: int, source: object) -> None:
         raise WsilabError(f"{source} has format {found}, from a newer wsilab. Upgrade wsilab to open it.")
 
 
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValidationError, KeyError, TypeError) as cause:
+        raise DamagedError(f"{source} is damaged, or wsilab did not write it. {_REMEDY}") from cause
+
+
 class Record(BaseModel):
     """A frozen value that is stored as JSON. NaN is stored as the text "NaN"."""
 
@@ -38,13 +47,24 @@ class Record(BaseModel):
     format: int = FORMAT
 
     @classmethod
+    def from_format_1(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the values of a record of format 1 as they are today. Most records have not changed."""
+        return values
+
+    @classmethod
     def parse(cls, stored: bytes, source: object) -> Self:
         """Read JSON that came from `source`."""
-        try:
-            check_format(Record.model_validate_json(stored).format, source)
+        with _reading(source):
+            check_format(found := Record.model_validate_json(stored).format, source)
+            if found == 1:
+                return cls.model_validate(cls.from_format_1(json.loads(stored)) | {"format": FORMAT})
             return cls.model_validate_json(stored)
-        except ValidationError as cause:
-            raise DamagedError(f"{source} is damaged, or wsilab did not write it. {_REMEDY}") from cause
+
+    @classmethod
+    def upgraded(cls, read: Callable[[Path], dict[str, Any]], folder: Path) -> Self:
+        """Return what `read` makes of the files that an older format kept in `folder`."""
+        with _reading(folder):
+            return cls.model_validate(read(folder) | {"format": FORMAT})
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -77,7 +77,9 @@ class Provenance(Record):
         """Record an attempt in `folder`. Refuse one that would carry on from other work."""
         path = folder / PROVENANCE_FILE
         before = Provenance.load(path) if path.exists() else self
-        if (before.work, before.settings) != (self.work, self.settings):
+        # A newer version has more settings, and fills in those that an older one left open.
+        changed = [name for name, value in before.settings.items() if value not in (None, self.settings.get(name))]
+        if before.work != self.work or changed:
             raise WsilabError(f"{folder} holds work with other settings or slides. Move it away, or delete it.")
         if before.patches != self.patches:
             raise WsilabError(

@@ -17,6 +17,7 @@ import shapely
 
 from ..core.errors import WsilabError
 from ..core.files import digest, fingerprint
+from ..core.records import READING
 from .classes import UNLABELLED, ClassLookup, Labels, Legend, label_key, renumbered
 from .formats import OUTLINE_SUFFIXES
 from .geojson import is_predicted
@@ -172,6 +173,11 @@ class LabelledSlide:
                 name = legend.classes[legend.glass]
                 if (name == legend.roles.background) != (name == "other"):
                     yield {"rest": self.rest}
+
+    def cache_key(self, *settings: object) -> str:
+        """Return the cache key of what depends on nothing but the slide, its labels and `settings`."""
+        tissue = self.tissue_map and self.tissue_map.path.name
+        return digest(READING, tissue, self.fingerprints(), self.slide.mpp, settings)
 
     def holds(self, name: str) -> bool:
         """Tell whether the full labels hold any of a class, even too little to show at a coarse scale."""

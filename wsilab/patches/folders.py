@@ -17,6 +17,7 @@ import tifffile
 from PIL import Image
 from pydantic import Field
 
+from ..cohorts.checks import rough_areas
 from ..cohorts.cohort import Cohort, Scale
 from ..cohorts.identity import Fingerprints
 from ..cohorts.listing import RENAME, find_files, printable
@@ -54,10 +55,11 @@ class Extraction(Record):
     background: str | None = None
     fingerprints: dict[str, Fingerprints] = Field(default_factory=dict)  # by the slides' own names, as is the next
     slide_mpps: dict[str, float | None] = Field(default_factory=dict)
+    areas: dict[str, list[float]] = Field(default_factory=dict)  # of each class, by which patients are split
 
     def same_patches(self, other: "Extraction") -> bool:
         """Tell whether two extractions, finished or not, are of the same patches."""
-        incidental = {"complete", "fingerprints", "slide_mpps", "positive", "background"}
+        incidental = {"format", "complete", "fingerprints", "slide_mpps", "areas", "positive", "background"}
         return self.model_dump(exclude=incidental) == other.model_dump(exclude=incidental)
 
 
@@ -75,6 +77,7 @@ def write_patches(cohort: Cohort, windows: pd.DataFrame, size: int, scale: Scale
         windows=digest(size, table_digest(windows)),
         fingerprints={one.name: Fingerprints.of(one) for one in cohort},
         slide_mpps=cohort.slide_mpps,
+        areas=rough_areas(cohort).T.to_dict("list"),
     )
     marker = out / EXTRACTION_FILE
     before = Extraction.load(marker) if marker.exists() else None

@@ -24,7 +24,7 @@ from ..core.records import cached_arrays
 from ..core.threads import ahead
 from ..labels.label_files import OutlineLabels
 from ..labels.labelled import LabelledSlide
-from .index import MAX_PATCHES, Grid, Integers, label_cache_key, slide_counts, with_owners
+from .index import MAX_PATCHES, Grid, Integers, slide_counts, with_owners
 from ..slides.raster import ClassMap, Raster
 
 # %% ../../nbs/patches/windows.ipynb #c05
@@ -162,7 +162,7 @@ def extract_windows(cohort: Cohort, grid: Grid, scale: Scale, shortcut: bool = F
             rows = np.concatenate([np.empty((0, 3), np.int64), *found])
             return {"rows": rows[np.lexsort((rows[:, 2], rows[:, 0], rows[:, 1]))]}
 
-        key = label_cache_key(labelled, grid.size, grid.stride, float(downsample), shortcut)
+        key = labelled.cache_key(grid.size, grid.stride, float(downsample), shortcut)
         return cached_arrays("windows", key, compute)["rows"]
 
     return _table(cohort, scale, find)
