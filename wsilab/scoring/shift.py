@@ -14,12 +14,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..labels.classes import Classes
-from .intervals import Estimate
+from .estimates import Estimate
 
 # %% ../../nbs/scoring/shift.ipynb #c04
 def prior_factors(trained: Sequence[float], wanted: Sequence[float]) -> NDArray[np.float64]:
-    """Return what to multiply each class's probability by, to go from one set of class amounts to another."""
-    return np.divide(wanted, sum(wanted)) / np.maximum(np.divide(trained, sum(trained)), 1e-9)
+    """Return what to multiply each class's probability by, to go from one set of class amounts to another.
+
+    Of a class that was never trained on, the probability means nothing, and stays as it is.
+    """
+    before, after = np.divide(trained, sum(trained)), np.divide(wanted, sum(wanted))
+    return np.divide(after, before, out=np.ones(len(before)), where=before > 0)
 
 
 def corrected_calls(scores: pd.DataFrame, factors: NDArray[np.float64], classes: Classes) -> NDArray[np.bool_]:
@@ -52,7 +56,7 @@ class Gap:
         """One of "gain", "both", "reversed", "shift", "no gap" and "unclear"."""
         if learnt := self.average_precision.sign:
             return "reversed" if learnt < 0 else "both" if self.explained.sign > 0 else "gain"
-        if self.remaining.sign:
+        if self.remaining.sign > 0:
             return "unclear"
         if self.explained.sign > 0:
             return "shift"

@@ -7,61 +7,73 @@ __all__ = ['show_study_costs', 'show_classifier_costs']
 
 # %% ../../nbs/views/costs.ipynb #c02
 import math
+from collections.abc import Sequence
 
 import pandas as pd
 
+from ..scoring.comparisons import over_patients
+from ..scoring.confusion import scored_classes
 from ..scoring.decisions import Costs
-from ..scoring.intervals import differences, over_both, over_patients
+from ..scoring.estimates import Metric
 from ..studies.analysis import Analysis
-from ..studies.classified import ClassifierResults
-from ..studies.costing import COSTS_FILE, price_classifier, price_run
+from ..studies.costing import COSTS_FILE, cost_jackknife, price_run
+from ..studies.results import Results
+from ..studies.store import Study
 from .page import Page
-from .wording import number, with_interval
+from .wording import number, positive_name, with_interval
 
 # %% ../../nbs/views/costs.ipynb #c03
-_POSITIVE = (0, math.inf)
+_BY_RULE = Metric("cost", highest=math.inf, lower_is_better=True)
+_AT_ARGMAX = Metric("cost_at_argmax", highest=math.inf, lower_is_better=True, weight="regions")
+
+
+def _show_prices(page: Page, name: str, costs: Costs, classes: Sequence[str]) -> None:
+    matrix = pd.DataFrame(costs.matrix(classes), classes, classes).map("{:g}".format).rename_axis("true class")
+    page.table(name, matrix.reset_index(), "The cost of calling each class, in columns.")
 
 
 def show_study_costs(page: Page, analysis: Analysis) -> None:
     """Compare the arms by cost, if prices have been given."""
     if not (page.folder / COSTS_FILE).exists():
         return
-    costs, results, patients = Costs.load(page.folder / COSTS_FILE), analysis.results, analysis.results.cancer_patients
+    costs, results, classes = Costs.load(page.folder / COSTS_FILE), analysis.results, analysis.results.facts.classes
     priced = {run: price_run(results, run, costs) for run in results.finished}
-    draws = analysis.across_runs(lambda run, _: {"argmax": priced[run].at_argmax, "rule": priced[run].by_rule})
-    chosen = pd.DataFrame(
-        [(one.rule.threshold, one.validation) for one in priced.values()], columns=["threshold", "validation"]
-    )
-    table = chosen.groupby(results.runs["distribution"], sort=False).mean().dropna(axis=1)
+    runs = analysis.across(lambda run: priced[run].patients, cost_jackknife)
+    chosen = [(one.rule.threshold, one.validation) for one in priced.values()]
+    table = pd.DataFrame(chosen, columns=["threshold", "validation"], dtype=float)
+    table = table.groupby(results.runs["arm"], sort=False).mean().dropna(axis=1)
     first, *rest = table.index
-    leads = differences(draws["rule"], [(arm, first) for arm in rest], patients)
-    table["test"] = [with_interval(over_both(draws["rule"][arm], patients), _POSITIVE) for arm in table.index]
-    table[f"minus {first}"] = ["", *map(with_interval, leads.values())]
-    table["test at the argmax"] = [draws["argmax"][arm][0].mean() for arm in table.index]
+    leads = runs.compare(_BY_RULE, [(arm, first) for arm in rest], margin=0)
+    table["test"] = [with_interval(runs.mean(arm, _BY_RULE)) for arm in table.index]
+    table[f"minus {first}"] = ["", *(with_interval(one, "+") for one in leads.values())]
+    table["test at the argmax"] = [runs.mean(arm, _AT_ARGMAX).value for arm in table.index]
     page.text("What the mistakes cost", "h2")
-    how = (
-        "Each run has the threshold that costs least on the validation patients."
-        if results.validates
-        else "There are no validation patients with cancer, so the threshold takes scores to be probabilities."
-    )
-    miss, alarm = costs.of_regions("cancer")
+    if results.facts.task == "classify":
+        caption = "The mean cost of 1,000 patches, where each run calls the class of least expected cost."
+        page.table("costs", table.reset_index(), caption)
+        return _show_prices(page, "prices", costs, classes.names)
+    how = "Each run has the threshold that costs least on its validation patients."
+    if not results.validates:
+        how = (
+            f"With no validation patients with {positive_name(classes)}, a threshold takes scores to be probabilities."
+        )
+    miss, alarm = costs.of_regions(classes.positive or "")
     caption = f"The mean cost of 1,000 regions, where a miss costs {miss:g} and a false alarm {alarm:g}. {how}"
     page.table("costs", table.reset_index(), caption)
 
 
-def show_classifier_costs(page: Page, results: ClassifierResults) -> None:
+def show_classifier_costs(page: Page, results: Results[Study]) -> None:
     """Show what the cheapest rule saves, if prices have been given."""
     if not (page.folder / COSTS_FILE).exists():
         return
-    costs, classes = Costs.load(page.folder / COSTS_FILE), results.facts.classes
-    priced, patients = price_classifier(page.folder, costs), results.estimates["overall"]["accuracy"].patients
-    before, after = (
-        with_interval(over_patients(one, patients), _POSITIVE) for one in (priced.at_argmax, priced.by_rule)
-    )
+    costs = Costs.load(page.folder / COSTS_FILE)
+    priced = price_run(results, ".", costs)
     page.text("What the mistakes cost", "h2")
     text = f"Calling the class of least expected cost, 1,000 validation patches cost {number(priced.validation)}."
-    if results.facts.split == "test":
+    if len(priced.patients):
+        table = cost_jackknife(priced.patients)
+        after, before = (with_interval(over_patients(table, metric)) for metric in (_BY_RULE, _AT_ARGMAX))
         text += f" On the test patches it is {after}, against {before} for the most probable class."
     page.text(text)
-    matrix = pd.DataFrame(costs.matrix(classes), classes, classes).map("{:g}".format).rename_axis("true class")
-    page.table("costs", matrix.reset_index(), "The cost of calling each class, in columns.")
+    classes = dict.fromkeys([*scored_classes(results.classified), *results.facts.classes.names])
+    _show_prices(page, "costs", costs, list(classes))

@@ -7,7 +7,8 @@ __all__ = ['GENERATED', 'Page', 'make_report']
 
 # %% ../../nbs/views/page.ipynb #c02
 import io
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -18,7 +19,6 @@ import pandas as pd
 from IPython.display import display, display_html
 from matplotlib.figure import Figure
 from PIL import Image
-from pydantic import BaseModel
 
 from ..core.display import data_url
 from ..core.files import write_text, writing
@@ -51,6 +51,13 @@ class Page:
     """Shows the parts of a report, and saves each figure and table in `folder`/figures."""
 
     folder: Path
+    distributions: Mapping[str, str] = field(default_factory=dict)  # of each arm, which saved tables give beside it
+
+    def _save(self, name: str, table: pd.DataFrame) -> None:
+        if self.distributions and "arm" in table and not {"against", "distribution"} & set(table):
+            table = table.copy()
+            table.insert(list(table).index("arm"), "distribution", table["arm"].map(self.distributions))
+        write_table(self.folder / "figures" / f"{name}.csv", table)
 
     def _show(self, html: str) -> None:
         display_html(html, raw=True)
@@ -71,20 +78,20 @@ class Page:
 
     def table(self, name: str, table: pd.DataFrame, caption: str, shown: pd.DataFrame | None = None) -> None:
         """Save `table` as CSV, and show it or its more readable form `shown`."""
-        write_table(self.folder / "figures" / f"{name}.csv", table)
+        self._save(name, table)
         shown = table if shown is None else shown
         whole = dict.fromkeys(shown.select_dtypes("integer").columns, "{:,}".format)
         html = shown.to_html(index=False, border=0, na_rep="undefined", float_format=number, formatters=whole)
         self._show(f"<figure>{html}<figcaption>{escape(caption)}</figcaption></figure>")
 
-    def settings(self, settings: BaseModel) -> None:
+    def settings(self, settings: Mapping[str, object]) -> None:
         """Show the settings that have a value, with only the name of any file."""
-        values = [(name, Path(str(value)).name) for name, value in settings if value is not None]
+        values = [(name, Path(str(value)).name) for name, value in settings.items() if value is not None]
         self.table("settings", pd.DataFrame(values, columns=["setting", "value"]), "The settings.")
 
     def figure(self, name: str, figure: Figure, numbers: pd.DataFrame, caption: str) -> None:
         """Save `figure` as PDF and its `numbers` as CSV, and show it."""
-        write_table(self.folder / "figures" / f"{name}.csv", numbers)
+        self._save(name, numbers)
         drawn = io.BytesIO()
         figure.savefig(drawn, format="tiff", dpi=160)
         figure.set_layout_engine("none")  # it is laid out now

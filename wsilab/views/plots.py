@@ -17,7 +17,8 @@ from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..core.display import NAMED, SERIES
+from ..core.display import SERIES
+from ..core.display import colours as named_colours
 from ..scoring.metrics import METRICS
 
 # %% ../../nbs/views/plots.ipynb #c04
@@ -38,21 +39,32 @@ def arm_colours(names: Sequence[str]) -> dict[str, str]:
     return dict(zip(names, cycle(SERIES)))
 
 
+def _arm_column(table: pd.DataFrame) -> str:
+    return "arm" if "arm" in table else "distribution"
+
+
 def summarise(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
-    """Return distribution, metric, mean, sd and the number of runs where it is defined, by rising precision."""
-    grouped = runs.groupby("distribution", sort=False)
+    """Return arm, metric, mean, sd and the number of runs where it is defined, by rising precision.
+
+    `runs` may also be a study's rounds, whose `weight` then counts in the means.
+    """
+    key, weights = _arm_column(runs), runs.get("weight", 1)
+    grouped, parts = runs.groupby(key, sort=False), {}
     order = grouped["precision"].mean().sort_values(kind="stable", na_position="first").index
-    parts = {metric: grouped[metric].agg(mean="mean", sd="std", runs="count").loc[order] for metric in metrics}
+    for metric in metrics:
+        sums, counts = ((part * weights).groupby(runs[key]).sum() for part in (runs[metric], runs[metric].notna()))
+        spread = grouped[metric].agg(sd="std", runs="count")
+        parts[metric] = (sums / counts).to_frame("mean").join(spread).loc[order]
     return pd.concat(parts, names=["metric"]).reset_index()
 
 
 def plot_metrics(summary: pd.DataFrame, colours: Mapping[str, str], ax: Axes | None = None) -> Axes:
     """Draw `summarise`'s means as bars, with one standard deviation each way."""
     ax = ax or plt.gca()
-    metrics, arms = summary["metric"].unique(), summary["distribution"].unique()
+    metrics, arms = summary["metric"].unique(), summary[_arm_column(summary)].unique()
     width = 0.8 / len(arms)
     for number, arm in enumerate(arms):
-        rows = summary[summary["distribution"] == arm]
+        rows = summary[summary[_arm_column(summary)] == arm]
         places = np.arange(len(metrics)) + (number + 0.5) * width - 0.4
         ax.bar(places, rows["mean"].fillna(0), width, yerr=rows["sd"], capsize=3, color=colours[arm], label=arm)
         for place, mean, top in zip(places, rows["mean"], rows[["mean", "sd"]].sum(axis=1), strict=True):
@@ -90,12 +102,13 @@ def plot_curves(
     return ax
 
 
-def plot_shares(counts: pd.DataFrame, ax: Axes | None = None) -> Axes:
+def plot_shares(counts: pd.DataFrame, ax: Axes | None = None, colours: Mapping[str, str] | None = None) -> Axes:
     """Draw a bar for each row, divided by its share of each column: a class or a category."""
     ax = ax or plt.gca()
+    colours = colours or named_colours(list(counts.columns))
     shares, left = 100 * counts.div(counts.sum(axis=1), axis=0).fillna(0), np.zeros(len(counts))
     for name, values in shares.items():
-        bars = ax.barh(counts.index, values, left=left, color=NAMED[name], label=name)
+        bars = ax.barh(counts.index, values, left=left, color=colours[name], label=name)
         ax.bar_label(bars, [f"{value:.1f}%" if value > 6 else "" for value in values], label_type="center", size=8)
         left = left + values.to_numpy()
     ax.set(xlabel="per cent", xlim=(0, 100), ylim=(len(counts) - 0.5, -0.5))

@@ -8,31 +8,36 @@ __all__ = ['show_gap']
 # %% ../../nbs/views/shift.ipynb #c02
 import pandas as pd
 
-from ..scoring.intervals import over_both
+from ..scoring.shift import Gap
 from ..studies.analysis import EQUAL_RECALL, Analysis
+from .finding import words_of
 from .page import Page
 from .wording import gap_sentence, span
 
 # %% ../../nbs/views/shift.ipynb #c03
-def show_gap(page: Page, analysis: Analysis) -> None:
+def show_gap(page: Page, analysis: Analysis, gap: Gap) -> None:
     """Show the sentence, and the figures behind it."""
-    gap, draws, rows = analysis.gap(), analysis.draws, []
-    page.text(gap_sentence(gap))
-    measures = {f"{name} at the argmax": draws[name] for name in ("precision", "recall")}
-    for name, arms in {**measures, **analysis.equal_terms, "average precision": draws["pr_auc"]}.items():
-        lead = over_both(paired := arms[gap.arm] - arms[gap.against], analysis.patients_for(name))
-        means = (arms[arm][0][paired[0].dropna().index].mean() for arm in (gap.against, gap.arm))
-        rows.append((name, *means, lead.value, *lead.ends))
+    words, pair = words_of(analysis), (gap.arm, gap.against)
+    page.text(gap_sentence(gap, words))
+    leads = {
+        f"{name} {terms or 'at the argmax'}": analysis.lead(pair, name, terms)
+        for terms in ("", *analysis.equal_terms)
+        for name in ("precision", "recall")
+    }
+    leads["average precision"] = analysis.lead(pair, "pr_auc")
+    rows = [(name, *one.means[::-1], one.value, one.low, one.high) for name, one in leads.items()]
     table = pd.DataFrame(rows, columns=["on the test slides", gap.against, gap.arm, "difference", "low", "high"])
-    shown = table.drop(columns=["low", "high"]).assign(**{"95% interval": list(map(span, table["low"], table["high"]))})
-    equal = (
-        "For equal recall, each run's threshold is set on the validation patients, to the two arms' mean recall there."
-        if analysis.results.validates
-        else "Equal recall is left out: there are no validation patients with cancer to set a threshold on."
-    )
-    if analysis.results.validates and gap.terms != EQUAL_RECALL:
-        equal += " Too few validation or test patients have cancer for a conclusion to rest on that."
+    intervals = [span(one.low, one.high) for one in leads.values()]
+    shown = table.iloc[:, :4].assign(**{"95% interval": intervals})
+    equal = f"Equal recall is left out: a run has no validation patients with {words.positive} to set a threshold on."
+    if analysis.results.validates:
+        equal = (
+            "For equal recall, each run's threshold is set on its validation patients, to the two arms' mean recall."
+        )
+        if gap.terms != EQUAL_RECALL:
+            equal += f" Too few validation or test patients have {words.positive} for a conclusion to rest on that."
     corrected = (
-        "The correction moves probabilities from the pixel shares that a run trained on to the training slides' own."
+        "The correction moves probabilities from the class shares that a run trained on, with their weights, "
+        "to its training patients' own."
     )
     page.table("equal-terms", table, f"{equal} {corrected}", shown)
