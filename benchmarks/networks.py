@@ -30,11 +30,12 @@ from wsilab.networks.training import Recipe, train
 from wsilab.networks.unet import UNet
 from wsilab.patches.batches import Examples, ordered_batches, windows
 from wsilab.slides.raster import UNKNOWN, _cache
+from wsilab.studies.arms import read_request
 from wsilab.studies.notebooks import lab_notebook
-from wsilab.studies.plan import plan_study
+from wsilab.studies.planning import plan_study
 from wsilab.studies.predictions import Options, predict_once
-from wsilab.studies.run import network_for, recipe_for
-from wsilab.studies.settings import study_settings
+from wsilab.tasks.segment import Segment
+from wsilab.tasks.settings import SegmentSettings
 from wsilab.views.classes import save_overview
 
 CANCER = PAPER_CLASSES.index("cancer")
@@ -203,11 +204,13 @@ _LIMIT = 900  # seconds
 
 def _dice_by_time(plan, settings, goal=math.inf):
     """Train until `goal` or the time limit. Note the seconds and validation Dice after each epoch, and at the end."""
-    arm, found = replace(plan.arm("balanced"), steps=settings.epochs * (3600 // settings.batch_size)), []
-    drawn, held_out = plan.hold_out(plan.draw(arm, 1))
-    whole = plan.index.query("split == 'validation' and x % 64 == 0 and y % 64 == 0")
-    examples, validation, scored = (windows(plan.cohort, rows, 64, plan.scale) for rows in (drawn, held_out, whole))
-    network = network_for(settings, 1)
+    [arm], task, found = plan.arms, Segment(settings), []
+    [lesson] = plan.lessons(arm, 1)
+    whole = lesson.all_validation.query("x % 64 == 0 and y % 64 == 0")
+    examples, validation, scored = (
+        lesson.source.examples(rows, lesson.classes) for rows in (lesson.patches, lesson.validation, whole)
+    )
+    network = task.network(len(lesson.classes), 1)
 
     clock = [0.0, time.perf_counter()]  # seconds trained before, and when training last carried on
 
@@ -233,7 +236,7 @@ def _dice_by_time(plan, settings, goal=math.inf):
             raise _TimeIsUpError
 
     with suppress(_TimeIsUpError):
-        timed, recipe = replace(examples, read=read), recipe_for(settings, arm)
+        timed, recipe = replace(examples, read=read), task.recipe(settings.epochs * (3600 // settings.batch_size), 3600)
         ours(lambda _: train(network, timed, validation, recipe, seed=1, watch=watch))(FOLDER)
     if trained() > _LIMIT:
         score()
@@ -247,8 +250,8 @@ def learning():
     if not (nodes := real_data("nodes")):
         return print("  Left out: WSILAB_TEST_DATA holds no nodes/.")
     shared = {"size": 64, "downsample": 1, "total": 3600, "mixed": "cancer", "validation": "patients"}
-    paper, standard = (study_settings({"preset": name, **shared}).settled() for name in ("paper", "standard"))
-    plan = plan_study(Cohort.load(nodes), standard, ["balanced"], FOLDER / "no study")
+    paper, standard = (SegmentSettings.resolve({"preset": name, **shared}) for name in ("paper", "standard"))
+    plan = plan_study(nodes, read_request({**shared, "distribution": "balanced"}), FOLDER / "no study")
     goal = max(dice for _, dice in _dice_by_time(plan, paper))
     seconds, dice = _dice_by_time(plan, standard, goal)[-1]
     outcome = f"{_LIMIT / seconds:.1f}x" if dice >= goal else "never reached"

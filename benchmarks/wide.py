@@ -20,7 +20,8 @@ from making_slides import write_slide
 from processes import COMMAND
 from racing import FOLDER
 
-from wsilab.studies.folder import Result, run_folder
+from wsilab.studies.arms import run_name
+from wsilab.studies.store import Result
 
 _PEAK = """
 import atexit, re, resource
@@ -151,10 +152,10 @@ def many_runs() -> None:
             with redirect_stdout(None):
                 out, rng = made_up_study(folder, {"balanced": [9], "natural": [3]}), np.random.default_rng(0)
             for arm in ("balanced", "natural"):
-                first = run_folder(out, arm, 1)
+                first = out / "runs" / run_name(arm, 1)
                 scores = pd.read_parquet(first / "scores.parquet").sample(120_000, replace=True, random_state=0)
                 for seed in range(seeds, 0, -1):
-                    run = shutil.copytree(first, run_folder(out, arm, seed)) if seed > 1 else first
+                    run = shutil.copytree(first, out / "runs" / run_name(arm, seed)) if seed > 1 else first
                     scores.assign(score=scores["score"] + rng.uniform(0, 0.1, len(scores))).to_parquet(
                         run / "scores.parquet"
                     )

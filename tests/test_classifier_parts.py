@@ -19,8 +19,8 @@ from wsilab.patches.batches import Examples, training_batches
 from wsilab.patches.sampling import subsample
 from wsilab.scoring.decisions import Smoothing, class_map
 from wsilab.slides.raster import UNKNOWN
-from wsilab.studies.candidates import weighted_loss
-from wsilab.studies.settings import ClassifierSettings
+from wsilab.tasks.classify import Classify
+from wsilab.tasks.settings import ClassifySettings
 
 # Every 200th logit of torchvision 0.28's resnet18 (PyTorch 2.13, eval mode) with the same safetensors file, for
 # `pattern(side)` scaled to 0..1 and normalised by ImageNet's mean and standard deviation.
@@ -77,7 +77,7 @@ def blank_examples(patches):
 def test_each_remedy_moves_what_the_network_learns_by_the_documented_amount(weighting, most, odds):
     """On blank patches, the odds that a network settles on are the rare class's share of all that it sees and pays."""
     patches = subsample(SKEWED, most, seed=1)
-    loss = weighted_loss(patches, ("common", "rare"), ClassifierSettings(class_weights=weighting))
+    loss = Classify(ClassifySettings(class_weights=weighting)).loss(patches, ("common", "rare"))
     examples = blank_examples(patches)
     [(pixels, targets)] = training_batches(examples, len(patches), seed=1, epoch=0)
     assert np.bincount(targets).tolist() == [most, 2]

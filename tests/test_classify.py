@@ -9,15 +9,15 @@ import pandas as pd
 import pytest
 from making import blobs, noise, options, small_cohort, write_cohort, write_png, wsilab
 from PIL import Image
+from plans import joined, patches_of, planned, untrained_model
 
 from wsilab import WsilabError, explore, load_model
 from wsilab.inference.cell_maps import classify
+from wsilab.networks.resnet import resnet18
 from wsilab.patches.sources import folder_source
-from wsilab.studies.candidates import Candidate, model_for, resnet_for
-from wsilab.studies.classified import evaluate_classifier
-from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.notebooks import lab_notebook
-from wsilab.studies.settings import ClassifierSettings
+from wsilab.studies.evaluation import evaluate
+from wsilab.studies.notebooks import PARAMETERS, lab_notebook
+from wsilab.studies.preview import preview
 
 TINY = {
     "preset": "quick",
@@ -48,7 +48,7 @@ def patch_folder(folder, names):
 def test_the_notebook_has_each_setting_as_a_parameter():
     defaults = {}
     exec(nbformat.read(lab_notebook("classify"), 4).cells[1].source, {}, defaults)
-    assert set(defaults) == {"cohort", "out", *ClassifierSettings.model_fields}
+    assert set(defaults) == set(PARAMETERS["classifier"])
 
 
 def test_the_best_network_is_kept_and_no_patient_is_in_two_sets(home):
@@ -95,11 +95,15 @@ def test_evaluate_repeats_the_test_figures_and_predict_the_cells(home, tmp_path)
 def test_extracted_files_are_the_same_patches_with_the_same_patients(home, tmp_path):
     wsilab("extract", home / "cohort", "--out", tmp_path / "patches", "--size", 32)
     sources = {"slides": home / "cohort", "files": tmp_path / "patches"}
-    plans = [plan_classifier(path, ClassifierSettings(size=32), tmp_path / name) for name, path in sources.items()]
-    assert len(plans[0].of("train")) == len(plans[1].of("train"))
+    plans = [planned(path, tmp_path / name, "classifier", size=32) for name, path in sources.items()]
+    assert len(patches_of(plans[0], "train")) == len(patches_of(plans[1], "train"))
     model = load_model(home / "out/model.keras")
     slides, files = (
-        np.sort(classify(model, plan.source.examples(plan.of("validation"), plan.classes)), axis=0) for plan in plans
+        np.sort(
+            classify(model, plan.source(plan.arms[0]).examples(patches_of(plan, "validation"), model.card.classes)),
+            axis=0,
+        )
+        for plan in plans
     )
     np.testing.assert_allclose(slides, files, atol=1e-4)
 
@@ -124,9 +128,9 @@ def test_folders_named_as_splits_are_kept_and_copies_are_left_out(tmp_path):
     ]
     folder = patch_folder(tmp_path / "patches", [*names, "valid/1/.hidden.png"])
     shutil.copy(folder / "Train/0/0.png", folder / "valid/0/copy.png")
-    plan = plan_classifier(folder, ClassifierSettings(), tmp_path / "out")
-    assert plan.record.counts == {name: {"train": 3, "validation": 3} for name in "01"}
-    assert "1 held-out patches are copies" in repr(plan)
+    plan = planned(folder, tmp_path / "out", "classifier")
+    assert plan.study.patches == {split: {"0": 3, "1": 3} for split in ("train", "validation")}
+    assert "1 held-out patches are copies" in preview(plan)
     assert folder_source(folder).glass is None
 
 
@@ -156,17 +160,16 @@ def test_test_slides_that_cannot_be_scored_are_not_replaced(tmp_path, corner, si
         tmp_path, {**{f"s{n}": blobs(192, 192, n) for n in range(4)}, "x": speck}, ["train"] * 4 + ["test"]
     )
     with pytest.raises(WsilabError, match=message):
-        plan_classifier(path, ClassifierSettings(size=32), tmp_path / "out")
+        planned(path, tmp_path / "out", "classifier", size=32)
 
 
 def test_a_model_knows_every_training_patch_not_only_those_it_drew(tmp_path):
     folder = patch_folder(
         tmp_path / "own", [f"s{slide}/{name}/{n}.png" for slide in range(5) for name in "ab" for n in range(3)]
     )
-    plan = plan_classifier(folder, ClassifierSettings(precision="float32"), tmp_path / "out")
-    model = model_for(plan, Candidate(1, resnet_for(plan, None, seed=1), plan.of("train")[:1], loss=0))
+    model = untrained_model(joined(folder, tmp_path / "out", "classifier"), resnet18(2, seed=1))
     with pytest.raises(WsilabError, match="would flatter it"):
-        evaluate_classifier(model, folder, tmp_path / "scored")
+        evaluate(model, folder, tmp_path / "scored")
 
 
 def test_the_explorer_takes_a_classifier(home):

@@ -8,12 +8,10 @@ from making import TINY, YAML, blobs, damage_tile, noise, write_cohort, write_pn
 from outline_files import annotation, asap, square
 from paper import CANCER
 from PIL import Image
+from plans import joined, planned
 
 from wsilab import Cohort, Slide, WsilabError, index_patches
 from wsilab.cohorts.checks import checked_cohort
-from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.plan import plan_study
-from wsilab.studies.settings import ClassifierSettings, Settings
 from wsilab.views.sheet import overlaid
 
 NAMES, PATIENTS = ["a.1", "a.2", "x", "é y"], ["007", "7", "1e3", "NA"]
@@ -370,17 +368,17 @@ def copied_training_slides(folder):
 
 def test_copies_among_the_training_slides_are_held_out_together(tmp_path):
     cohort = copied_training_slides(tmp_path)
-    study = plan_study(Cohort.load(cohort), Settings(**TINY), ["natural"], tmp_path / "study").study
-    patches = plan_classifier(cohort, ClassifierSettings(preset="quick", size=16), tmp_path / "classifier").patches
-    for splits in (pd.Series(study.splits), patches.groupby(patches["slide"].astype(str))["split"].first()):
+    study = planned(cohort, tmp_path / "study", **TINY).study
+    classifier = planned(cohort, tmp_path / "classifier", "classifier", preset="quick", size=16).study
+    for splits in (pd.Series(study.splits), pd.Series(classifier.splits)):
         assert set(splits) == {"train", "validation", "test"}
         assert splits.groupby(lambda name: name[0]).nunique().max() == 1
 
 
 def test_a_study_that_parted_copies_takes_no_new_runs(tmp_path):
-    cohort, settings = Cohort.load(copied_training_slides(tmp_path)), Settings(**TINY)
-    study = plan_study(cohort, settings, ["natural"], tmp_path / "study").study
+    cohort = copied_training_slides(tmp_path)
+    study = joined(cohort, tmp_path / "study", **TINY).study
     parted = study.model_copy(update={"splits": study.splits | {"a": "train", "ax": "validation"}})
     parted.save(tmp_path / "study" / "study.json")
     with pytest.raises(WsilabError, match="a, ax, ay have the same pixels and lie in two splits"):
-        plan_study(cohort, settings, ["natural"], tmp_path / "study")
+        planned(cohort, tmp_path / "study", **TINY)

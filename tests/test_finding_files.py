@@ -11,13 +11,12 @@ import pytest
 from making import YAML, blobs, noise, write_cohort, wsilab
 from outline_files import annotation, asap, feature, qupath, square
 from PIL import Image
+from plans import patches_of, planned
 
 from wsilab import Cohort, WsilabError
 from wsilab.cohorts.checks import checked_cohort
 from wsilab.cohorts.pairing import pair_files
 from wsilab.patches.sources import folder_source
-from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.settings import ClassifierSettings, resolve_settings
 from wsilab.views.sheet import save_sheet
 
 MASK = blobs(64, 64, side=8)
@@ -258,9 +257,9 @@ def patches(folder, sizes):
 
 def test_patches_that_an_edge_cut_short_are_left_out_and_counted(tmp_path):
     folder = patches(tmp_path / "in", [(50, 13), (7, 50), (26, 26), *[(50, 50)] * 37])
-    plan = plan_classifier(folder, resolve_settings({"preset": "quick"}, ClassifierSettings), tmp_path / "out")
-    assert (plan.source.size, len(plan.patches)) == (50, 37)
-    assert plan.record.notes[0].startswith("3 of 40 patches are narrower than 50 px")
+    plan = planned(folder, tmp_path / "out", "classifier", preset="quick")
+    assert (plan.study.settings.size, len(patches_of(plan))) == (50, 37)
+    assert plan.study.notes[0].startswith("3 of 40 patches are narrower than 50 px")
 
 
 @pytest.mark.parametrize("odd", [[(32, 32)], [(64, 64)], [(51, 50)], [(50, 40)] * 11, [(32, 32)] * 3 + [(50, 9)]])

@@ -18,9 +18,8 @@ from wsilab.networks.training import Recipe, train, validation_loss
 from wsilab.patches.batches import Examples, training_batches, windows
 from wsilab.scoring.score_files import read_scores
 from wsilab.slides.raster import UNKNOWN
-from wsilab.studies.folder import Arm
-from wsilab.studies.run import network_for, recipe_for, unet_for
-from wsilab.studies.settings import study_settings
+from wsilab.tasks.segment import Segment
+from wsilab.tasks.settings import SegmentSettings
 
 LEVEL_0 = Scale(mpp=None, downsample=1)
 
@@ -35,8 +34,8 @@ def by_colour(scale=LEVEL_0):
 
 @pytest.mark.parametrize("preset", ["standard", "quick", pytest.param("paper", marks=pytest.mark.slow)])
 def test_large_tiles_equal_single_patches(tmp_path, preset):
-    settings = study_settings({"preset": preset, "precision": "float32"})
-    unet, network, region = unet_for(settings), network_for(settings, seed=1), settings.size // 2
+    settings = SegmentSettings.resolve({"preset": preset, "precision": "float32"})
+    unet, network, region = Segment(settings).unet, Segment(settings).network(3, seed=1), settings.size // 2
     network.layers[-2 if preset == "paper" else -3].kernel.assign(
         network.get_weights()[-2] / (200 if preset == "paper" else 1)
     )
@@ -65,24 +64,24 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
 
 
 def test_the_papers_network_takes_steps(tmp_path):
-    settings = study_settings({"preset": "paper"})
-    network = network_for(settings, seed=1)
+    settings = SegmentSettings.resolve({"preset": "paper"})
+    network = Segment(settings).network(3, seed=1)
     kernels = np.concatenate([weights.ravel() for weights in network.get_weights() if weights.ndim == 4])
     assert round(network.count_params() / 1e6, 1) == 31.0
     assert (kernels.mean(), kernels.std()) == pytest.approx((0, 0.05), abs=1e-4)
 
     cohort = Cohort.load(write_cohort(tmp_path, {"a": blobs(160, 32)}))
     examples = windows(cohort, index_patches(cohort, size=32, stride=32, downsample=1), 32, LEVEL_0)
-    recipe = recipe_for(settings, Arm(name="1:1:1", counts={}, mixed_as_cancer=False, steps=4))
+    recipe = Segment(settings).recipe(steps=4, patches=examples.count)
     history = train(network, examples, examples, recipe, seed=1)
     assert not recipe.keep_best
     assert history["loss"].iloc[-1] < history["loss"].iloc[0]
 
 
 def test_initial_weights_follow_the_seed_alone():
-    settings = study_settings({"preset": "quick"})
+    settings = SegmentSettings.resolve({"preset": "quick"})
     one, again, two = (
-        np.concatenate([w.ravel() for w in network_for(settings, seed).get_weights()]) for seed in (1, 1, 2)
+        np.concatenate([w.ravel() for w in Segment(settings).network(3, seed).get_weights()]) for seed in (1, 1, 2)
     )
     assert np.array_equal(one, again)
     assert not np.array_equal(one, two)

@@ -4,14 +4,13 @@ import uuid
 import pandas as pd
 import pytest
 from making import TINY, blobs, noise, options, write_cohort, write_png, wsilab
+from plans import planned
 
 from wsilab import Cohort, WsilabError
 from wsilab.cohorts.cohort import still_there
 from wsilab.cohorts.patients import patients_named
 from wsilab.patches.sources import folder_source
 from wsilab.slides.slide import slide_fingerprint
-from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.settings import ClassifierSettings, resolve_settings
 
 
 @pytest.mark.parametrize(
@@ -168,11 +167,10 @@ def test_given_splits_that_part_a_group_are_refused_until_ids_are_given(tmp_path
 
 
 def test_our_own_split_keeps_a_group_together(tmp_path):
-    settings = resolve_settings({"preset": "quick", "size": 32}, ClassifierSettings)
-    plan = plan_classifier(paired(tmp_path), settings, tmp_path / "out")
-    splits = plan.patches.groupby(plan.patches["slide"].astype(str).str[:3])["split"]
+    plan = planned(paired(tmp_path), tmp_path / "out", "classifier", preset="quick", size=32)
+    splits = pd.Series(plan.study.splits).groupby(lambda name: name[:3])
     assert (splits.nunique().max(), set(splits.first())) == (1, {"train", "validation", "test"})
-    assert "16 slides are of 8 patient(s): P01 (P01_A, P01_B)" in plan.record.notes[0]
+    assert "16 slides are of 8 patient(s): P01 (P01_A, P01_B)" in plan.study.notes[0]
     shown = wsilab("study", tmp_path, "--out", tmp_path / "study", "--dry-run", *options(TINY))
     assert shown.status == 0
     assert "patient of its own" not in shown.out

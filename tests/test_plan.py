@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from making import TINY, blobs, options, small_cohort, write_png, wsilab
 from paper import PAPER
+from plans import joined, planned
 
 from wsilab import Cohort, WsilabError
 from wsilab.patches.sampling import Mix, draw, largest_total
-from wsilab.studies.notebooks import read_study_request
-from wsilab.studies.plan import join_study, plan_study
-from wsilab.studies.settings import study_settings
+from wsilab.tasks.settings import SegmentSettings
 
 
 @pytest.fixture
@@ -19,8 +18,8 @@ def cohort(tmp_path):
     return small_cohort(tmp_path / "cohort")
 
 
-def plan(cohort, out, how=plan_study, **changes):
-    return how(Cohort.load(cohort), study_settings({**TINY, **changes}), ["balanced", "natural"], out)
+def plan(cohort, out, how=planned, **changes):
+    return how(Cohort.load(cohort), out, **{**TINY, **changes})
 
 
 @given(
@@ -44,69 +43,70 @@ def test_the_default_total_is_filled_at_the_ratio_without_repeats(sizes, parts, 
     assert any((total + 1) * share > mix.available[name] for mix in mixes for name, share in mix.shares.items())
 
 
-def test_paper_preset_has_the_published_values():
-    settings, distributions, seeds = read_study_request({"preset": "paper"})
+def test_paper_preset_has_the_published_values(cohort, tmp_path):
+    settings, paper = (
+        SegmentSettings.resolve({"preset": "paper"}),
+        plan(cohort, tmp_path / "out", preset="paper", downsample=1),
+    )
     published = {
         **{"size": 384, "stride": 192, "downsample": 8, "max_total": 45_000, "mixed": "drop", "validation": "patches"},
         **{"network": "paper", "width": 64, "epochs": 35, "batch_size": 5, "learning_rate": 1e-4},
         **{"schedule": False, "turns": False, "stain": 0, "metric": "precision"},
     }
     assert settings.model_dump(include=set(published)) == published
-    assert (distributions, len(seeds)) == (["1:1:1", "7:1:1"], 10)
+    assert ([arm.name for arm in paper.arms], len(paper.seeds)) == (["1:1:1", "7:1:1"], 10)
 
 
 def test_whole_patients_are_held_out_whatever_the_seed(cohort, tmp_path):
-    planned = plan(cohort, tmp_path / "out")
-    parts = [planned.hold_out(draw(planned.training, planned.arm("balanced").quota, PAPER, seed)) for seed in (1, 2)]
-    assert len(planned.slides("validation")) == 1
-    assert parts[0][1].equals(parts[1][1])
-    for training, validation in parts:
-        assert len(training) == 36
-        assert set(training["slide"]) <= set(planned.slides("train"))
-        assert set(validation["slide"]) == set(planned.slides("validation"))
+    made = plan(cohort, tmp_path / "out")
+    lessons, split = [made.lessons(made.arms[0], seed)[0] for seed in (1, 2)], made.study.split(1)
+    assert len(split.slides("validation")) == 1
+    assert lessons[0].validation.equals(lessons[1].validation)
+    for lesson in lessons:
+        assert len(lesson.patches) == 36
+        assert set(lesson.patches["slide"]) <= set(split.slides("train"))
+        assert set(lesson.validation["slide"]) == set(split.slides("validation"))
 
 
 def test_the_papers_validation_is_a_fifth_of_the_drawn_patches(cohort, tmp_path):
-    planned = plan(cohort, tmp_path / "out", preset="paper", downsample=1, total=30)
-    drawn = draw(planned.training, planned.arm("1:1:1").quota, PAPER, 1)
-    training, validation = planned.hold_out(drawn)
-    assert (len(training), len(validation), len(planned.slides("train"))) == (24, 6, 5)
-    assert sorted([*training.index, *validation.index]) == sorted(drawn.index)
-    assert "mixed" not in set(drawn["category"])
+    made = plan(cohort, tmp_path / "out", preset="paper", downsample=1, total=30)
+    [lesson] = made.lessons(made.arms[0], 1)
+    drawn = pd.concat([lesson.patches, lesson.validation])
+    assert (len(lesson.patches), len(lesson.validation), len(made.study.split(1).slides("train"))) == (24, 6, 5)
+    assert drawn.index.is_unique
+    assert drawn["category"].value_counts().to_dict() == {"other": 10, "cancer": 10, "normal": 10, "mixed": 0}
 
 
 def test_a_cohorts_own_validation_split_is_kept(tmp_path):
     cohort = small_cohort(tmp_path, ["validation"] * 3 + ["train"] * 3 + ["test"] * 2)
-    assert list(plan(cohort, tmp_path / "out").slides("validation")) == ["s0", "s1", "s2"]
+    assert plan(cohort, tmp_path / "out").study.split(1).slides("validation") == ["s0", "s1", "s2"]
 
 
-def test_without_splits_the_tables_order_changes_nothing(tmp_path):
+@pytest.mark.parametrize("folds", [0, 3])
+def test_without_splits_the_tables_order_changes_nothing(tmp_path, folds):
     cohort = small_cohort(tmp_path, splits=None)
-    first = plan(cohort, tmp_path / "out")
+    first = plan(cohort, tmp_path / "out", folds=folds)
     header, *rows = (tmp_path / "slides.csv").read_text().splitlines()
     (tmp_path / "slides.csv").write_text("\n".join([header, *reversed(rows)]))
-    second = plan(cohort, tmp_path / "out")
-    assert set(first.study.splits.values()) == {"train", "validation", "test"}
-    assert first.study.splits == second.study.splits
-    one, two = (
-        draw(it.training, it.arm("natural").quota, PAPER, 1)[["slide", "x", "y"]].to_numpy().tolist()
-        for it in (first, second)
-    )
+    second = plan(cohort, tmp_path / "out", folds=folds)
+    assert set(first.study.split(1).roles.values()) == {"train", "validation", "test"}
+    assert first.study.split(1) == second.study.split(1)
+    one, two = (it.lessons(it.arms[1], 1)[0].patches[["slide", "x", "y"]].to_numpy().tolist() for it in (first, second))
     assert one == two
 
 
 def test_changed_labels_are_another_study_but_a_moved_cohort_is_not(cohort, tmp_path):
-    plan(cohort, tmp_path / "out", join_study)
+    plan(cohort, tmp_path / "out", joined)
     moved = cohort.parent.rename(tmp_path / "elsewhere")
-    assert plan(moved, tmp_path / "out", join_study).study.cohort == "../elsewhere/cohort.yaml"
+    assert plan(moved, tmp_path / "out", joined).study.cohort == "../elsewhere/cohort.yaml"
     write_png(moved / "s3_mask.png", blobs(240, 200, 50))
     with pytest.raises(WsilabError, match=r"(?s)different study.*labels of s3"):
-        plan(moved, tmp_path / "out", join_study)
+        plan(moved, tmp_path / "out", joined)
 
 
 def test_of_runs_that_start_together_one_settles_the_study(cohort, tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        starts = [pool.submit(plan, cohort, tmp_path / "out", join_study, epochs=epochs) for epochs in range(1, 5)]
+        starts = [pool.submit(plan, cohort, tmp_path / "out", joined, epochs=epochs) for epochs in range(1, 5)]
     assert sum(start.exception() is None for start in starts) == 1
 
 
@@ -149,7 +149,7 @@ def test_settings_are_checked_before_anything_is_written(cohort, tmp_path, argum
 
 
 def test_a_distribution_that_the_stored_total_does_not_allow_says_why(tmp_path):
-    cohort = Cohort.load(small_cohort(tmp_path))
-    join_study(cohort, study_settings({**TINY, "total": 400}), ["balanced"], tmp_path / "out")
+    small_cohort(tmp_path)
+    plan(tmp_path, tmp_path / "out", joined, total=400, distribution="balanced")
     with pytest.raises(WsilabError, match=r"A total of 400 at 0:0:1 .* would not compare with this study's runs"):
-        join_study(cohort, study_settings({**TINY, "total": None}), ["0:0:1"], tmp_path / "out")
+        plan(tmp_path, tmp_path / "out", joined, total=None, distribution="0:0:1")

@@ -24,6 +24,7 @@ from making import (
     write_tiff,
     wsilab,
 )
+from plans import joined, untrained_model
 from test_models import by_colour
 
 from wsilab import Cohort, WsilabError, load_model
@@ -32,13 +33,9 @@ from wsilab.cohorts.identity import Fingerprints, pixel_fingerprint, pooled_fing
 from wsilab.inference.model import Card, Model
 from wsilab.networks.backend import keras
 from wsilab.slides.slide import slide_fingerprint
-from wsilab.studies.candidates import Candidate, model_for
-from wsilab.studies.classified import evaluate_classifier
-from wsilab.studies.classifier import plan_classifier
-from wsilab.studies.evaluation import evaluate, load_evaluation
-from wsilab.studies.folder import damage_notes, record_damage
-from wsilab.studies.results import clinical_run
-from wsilab.studies.settings import ClassifierSettings
+from wsilab.studies.evaluation import evaluate
+from wsilab.studies.results import clinical_run, load_results
+from wsilab.studies.store import damage_notes, record_damage
 
 AT_2 = Scale(mpp=2, downsample=1)
 
@@ -151,8 +148,8 @@ def test_an_evaluation_of_a_damaged_slide_says_so_where_labels_come_from_tissue_
 def test_an_evaluation_by_an_earlier_reading_is_scored_again(tmp_path):
     cohort = Cohort.load(write_cohort(tmp_path, {"a": blobs(128, 128)}, mpp=2))
     right, record = evaluate(by_colour(AT_2), cohort, tmp_path / "out"), tmp_path / "out/evaluation.json"
-    stored = json.loads(record.read_text()) | {"metrics": {"dice": -1}}
-    record.write_text(json.dumps(stored))
+    stored, result = json.loads(record.read_text()), tmp_path / "out/result.json"
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"metrics": {"dice": -1}}))
     assert evaluate(by_colour(AT_2), cohort, tmp_path / "out") == {"dice": -1}
     del stored["reading"]
     record.write_text(json.dumps(stored))
@@ -263,14 +260,13 @@ def test_a_classifier_knows_its_slides_through_an_extraction(tmp_path):
     masks = {f"s{number}": blobs(240, 200, number) for number in range(3)}
     cohort = write_cohort(tmp_path / "cohort", masks, ["train", "validation", "test"], mpp=2)
     assert wsilab("extract", cohort, "--out", tmp_path / "patches", "--size", 32).status == 0
-    plan = plan_classifier(tmp_path / "patches", ClassifierSettings(weights="random"), tmp_path / "out")
-    model = model_for(plan, Candidate(1, by_colour().network, plan.of("train"), 0))
+    model = untrained_model(joined(tmp_path / "patches", tmp_path / "out", "classifier"), by_colour().network)
 
     with tifffile.TiffFile(tmp_path / "cohort/s0.tif", mode="r+b") as tiff:
         tiff.pages[0].tags["Software"].overwrite("de-identified")
     (tmp_path / "cohort/slides.csv").write_text("slide,labels\ns0.tif,s0_mask.png")
     with pytest.raises(WsilabError, match="learnt from s0, so"):
-        evaluate_classifier(model, cohort, tmp_path / "scored")
+        evaluate(model, cohort, tmp_path / "scored")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are bytes")
@@ -302,7 +298,7 @@ def test_damage_is_neither_a_cancer_free_slide_nor_a_missed_lesion(tmp_path):
     for number in (6, 7, 14, 15, 22, 23):
         damage_tile(tmp_path / "ill.tif", number)
     evaluate(by_colour(AT_2), Cohort.load(cohort), tmp_path / "out")
-    run = clinical_run(load_evaluation(tmp_path / "out"), ".")
+    run = clinical_run(load_results(tmp_path / "out"), ".")
     assert (run.slides, run.found.query("kind != 'false'")["called"].tolist()) == (2, [True])
 
 

@@ -8,17 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from making import TINY, blobs, options, small_cohort, write_cohort, wsilab
+from plans import joined
 
 from wsilab import Cohort, WsilabError, load_model, load_study
 from wsilab.core.files import remove
 from wsilab.core.records import FORMAT
-from wsilab.studies.classified import load_classified
 from wsilab.studies.evaluation import evaluate
-from wsilab.studies.plan import join_study
-from wsilab.studies.settings import study_settings
 
 STORED = Path(__file__).parent / "stored"
 STUDY = [*options({**TINY, "epochs": 8}), "--distribution", "balanced", "--seeds", 1]
+CLASSIFIER = options({"preset": "quick", "size": 32, "weights": "random", "epochs": 1, "batch_size": 4})
 CORRECTION = {
     "type": "Feature",
     "geometry": {"type": "Polygon", "coordinates": [[[0, 0], [9, 0], [9, 9], [0, 9], [0, 0]]]},
@@ -35,7 +34,7 @@ def test_a_stored_study_is_still_the_same_study(home):
     before = pd.read_csv(home / "study/runs.csv")
     done = wsilab("study", home / "cohort", "--out", home / "study", *STUDY)
     assert (done.status, "balanced, seed 1: already done" in done.out) == (0, True), done.err
-    pd.testing.assert_frame_equal(pd.read_csv(home / "study/runs.csv"), before)
+    pd.testing.assert_frame_equal(pd.read_csv(home / "study/runs.csv")[list(before)], before)
     assert Cohort.load(home / "cohort")["s0"].classes(0, 0, 9, 9).min() == 255
 
 
@@ -50,12 +49,12 @@ def test_a_stored_study_whose_labels_are_now_read_otherwise_takes_no_new_run_but
 
 
 def test_a_study_that_format_1_resampled_takes_no_new_run(tmp_path):
-    cohort, settings = Cohort.load(small_cohort(tmp_path)), study_settings({**TINY, "downsample": 1.25, "total": 12})
-    stored = join_study(cohort, settings, ["natural"], tmp_path / "out").study
-    assert join_study(cohort, settings, ["natural"], tmp_path / "out").joined
+    cohort, settings = small_cohort(tmp_path), {**TINY, "downsample": 1.25, "total": 12, "distribution": "natural"}
+    stored = joined(cohort, tmp_path / "out", **settings).study
+    assert joined(cohort, tmp_path / "out", **settings).joined
     (tmp_path / "out/study.json").write_text(stored.model_dump_json(exclude={"reading"}))
     with pytest.raises(WsilabError, match="resamples s0, s1"):
-        join_study(cohort, settings, ["natural"], tmp_path / "out")
+        joined(cohort, tmp_path / "out", **settings)
 
 
 def test_a_stored_model_gives_its_stored_scores(home):
@@ -68,14 +67,15 @@ def test_a_stored_model_gives_its_stored_scores(home):
 
 def test_a_stored_classifier_gives_its_stored_figures(home):
     stored = json.loads((home / "classifier/metrics.json").read_text())
-    assert load_classified(home / "classifier").estimates["overall"]["accuracy"].value == stored["accuracy"]
+    assert f"accuracy is {stored['accuracy']:.3f}" in wsilab("report", home / "classifier").out
+    assert "already trained" in wsilab("classify", home / "cohort", "--out", home / "classifier", *CLASSIFIER).out
     assert wsilab("costs", home / "classifier", "--miss", "cancer", 5).status == 0
 
 
-@pytest.mark.parametrize("file", ["study/study.json", "study/runs/*/result.json", "classifier/classified.json"])
+@pytest.mark.parametrize("file", ["study/study.json", "study/runs/*/result.json", "classifier/*.json"])
 def test_a_newer_format_is_refused(home, file):
-    [path] = home.glob(file)
-    path.write_text(json.dumps({"format": FORMAT + 1}))
+    for path in home.glob(file):
+        path.write_text(json.dumps({"format": FORMAT + 1}))
     done = wsilab("report", home / Path(file).parts[0])
     assert (done.status, "Upgrade wsilab" in done.err) == (1, True)
 
@@ -87,6 +87,5 @@ if __name__ == "__main__":
     (folder / "cohort/corrections").mkdir()
     (folder / "cohort/corrections/s0.geojson").write_text(json.dumps(CORRECTION))
     print(wsilab("study", cohort, "--out", folder / "study", *STUDY))
-    settings = {"preset": "quick", "size": 32, "weights": "random", "epochs": 1, "batch_size": 4}
-    print(wsilab("classify", cohort, "--out", folder / "classifier", *options(settings)))
+    print(wsilab("classify", cohort, "--out", folder / "classifier", *CLASSIFIER))
     remove(folder, "**/*.ipynb", "**/.*.lock", "**/.lock", "*/report.html", "*/figures", "classifier/model.keras")

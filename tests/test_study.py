@@ -11,15 +11,16 @@ import pandas as pd
 import pytest
 import tifffile
 from making import TINY, damage_tile, options, small_cohort, wsilab
+from plans import planned
 from processes import COMMAND
 
 from wsilab.core import machine
 from wsilab.networks.precision import trains_in_bfloat16
 from wsilab.studies import runner
 from wsilab.studies.notebooks import PARAMETERS, lab_notebook
-from wsilab.studies.settings import study_settings
 
 METRICS = ["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc", "dice"]
+BY_CLASS = [f"{kind}_{name}" for kind in ("dice", "iou") for name in ("other", "cancer", "normal")]
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +44,13 @@ def test_the_notebook_has_each_setting_as_a_parameter():
     ]
     defaults = {}
     exec(cell.source, {}, defaults)
-    assert set(defaults) == set(PARAMETERS)
+    assert set(defaults) == set(PARAMETERS["study"])
     assert {name for name, value in defaults.items() if value is not None} == {"out", "preset", "seed"}
 
 
 def test_a_study_leaves_its_documented_files(home):
     runs = pd.read_csv(home / "out/runs.csv")
-    assert list(runs) == ["distribution", "seed", *METRICS, "folder"]
+    assert list(runs) == ["distribution", "seed", *METRICS, "folder", "arm", "fold", *BY_CLASS]
     assert sorted(zip(runs["distribution"], runs["seed"], strict=True)) == [
         (d, s) for d in ("balanced", "natural") for s in (1, 2)
     ]
@@ -62,6 +63,7 @@ def test_a_study_leaves_its_documented_files(home):
         assert set(scores["slide"]).isdisjoint(pd.read_parquet(folder / "patches.parquet")["slide"])
         test = scores[scores["split"] == "test"]
         assert (len(test), len(scores)) == (3 * 15 * 13, 4 * 15 * 13)
+        assert run.dice_cancer == pytest.approx(run.dice)
         assert run.accuracy == pytest.approx((test["truth"] == test["decision"]).mean())
     assert str(home) not in (home / "out/study.json").read_text(encoding="utf-8")
 
@@ -215,8 +217,9 @@ def test_a_gpu_that_the_back_end_cannot_use_does_not_select_bfloat16(tmp_path):
     assert "epochs in float32" in subprocess.run(command, env=environment, capture_output=True, text=True).stdout
 
 
-def test_bfloat16_is_no_default_on_a_processor_that_has_it(monkeypatch):
+def test_bfloat16_is_no_default_on_a_processor_that_has_it(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "_processor_says", lambda _: "avx2 avx512_bf16")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     trains_in_bfloat16.cache_clear()
-    assert (machine.has_bfloat16(), study_settings({}).settled().precision) == (True, "float32")
+    plan = planned(small_cohort(tmp_path), tmp_path / "out", **{**TINY, "preset": "standard"})
+    assert (machine.has_bfloat16(), plan.study.settings.precision) == (True, "float32")

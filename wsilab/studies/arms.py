@@ -56,7 +56,7 @@ class Request:
 
 # %% ../../nbs/studies/arms.ipynb #c06
 def _several(value: object) -> tuple[Any, ...]:
-    if value is None or value == "":
+    if value is None or (isinstance(value, str) and not value):
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else (value,)
 
@@ -122,7 +122,7 @@ def run_name(arm: str, seed: int) -> str:
 
 
 def _checked(name: str, changes: Mapping[str, Any], settings: Settings, classes: Classes) -> dict[str, Any]:
-    """Return an arm's changes with their right types. Its windows overlap as much as the study's, whatever its size."""
+    """Return an arm's changes with their right types."""
     if shared := [key for key in changes if key in (*SHARED, *UNUSED["study"])]:
         raise WsilabError(
             f"Arms cannot differ in {listed(f'`{key}`' for key in shared)}: all of a study's arms share that."
@@ -130,10 +130,7 @@ def _checked(name: str, changes: Mapping[str, Any], settings: Settings, classes:
     if "distribution" in changes:
         changes = {**changes, "distribution": distribution_name(changes["distribution"], classes)}
     own = settings.changed(changes, f"The arm '{name}'")
-    typed = {key: getattr(own, key) for key in changes}
-    if own.size != settings.size and "stride" not in typed:
-        typed["stride"] = max(1, settings.stride * own.size // settings.size)
-    return typed
+    return {key: getattr(own, key) for key in changes}
 
 
 def _varied(name: str, value: object, settings: Settings, classes: Classes) -> Arm:
@@ -157,10 +154,8 @@ def asked_arms(request: Request, settings: Settings, classes: Classes) -> list[A
     choices = [[Arm(name, dict(changes)) for name, changes in request.arms.items()]]
     choices += [[_varied(name, value, settings, classes) for value in values] for name, values in request.vary.items()]
     choices = [arms for arms in choices if arms]
-    if twice := [
-        key for key in request.vary if key in request.settings or any(key in own for own in request.arms.values())
-    ]:
-        raise WsilabError(f"`{twice[0]}` is both varied and given a value. Leave one out.")
+    if twice := [key for key in request.vary if any(key in own for own in request.arms.values())]:
+        raise WsilabError(f"`{twice[0]}` is both varied and given a value under `arms`. Leave one out.")
     if names:
         is_named = len(names) > 1 or not choices
         choices.insert(0, [Arm(name if is_named else "", {"distribution": name}) for name in names])
@@ -172,6 +167,8 @@ def asked_arms(request: Request, settings: Settings, classes: Classes) -> list[A
         changes = _checked(
             name, {key: value for part in parts for key, value in part.changes.items()}, settings, classes
         )
+        if "size" in changes and "stride" not in (*changes, *request.settings):  # windows overlap as much at any size
+            changes["stride"] = max(1, settings.stride * changes["size"] // settings.size)
         if arms.setdefault(name, Arm(name, changes)).changes != changes:
             raise WsilabError(f"Two arms would be named '{name}'. Give them names of their own under `arms`.")
     return list(arms.values())

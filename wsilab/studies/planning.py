@@ -180,7 +180,7 @@ def _default_total(plan: Plan, arms: Sequence[Arm]) -> int:
             remedy = (
                 "Add patients who have it, or use `-p folds 0`."
                 if fold
-                else "Check `classes`, or use a smaller `downsample`."
+                else "Check `classes`, or use a smaller `size` or `downsample`."
             )
             raise WsilabError(f"{plan.windows.data.path}: no training patch holds {positive}{fold}. {remedy}")
     mixes = [plan.mix(arm, seed) for arm in arms if "total" not in arm.changes for seed in plan.first_round]

@@ -64,11 +64,11 @@ def patches_table(study: Study) -> pd.DataFrame:
 
 def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
     """Yield what a user should know before trusting the study, or spending days on it."""
-    positive, said = study.classes.positive or "", set[str]()
+    positive, said = study.classes.positive or "", set[tuple[object, ...]]()
     for name, quota in quotas.items():
-        if quota.distribution != quota.base or quota.distribution in said:
+        if quota.distribution != quota.base or (quota.distribution, quota.scarce) in said:
             continue
-        said.add(quota.distribution)
+        said.add((quota.distribution, quota.scarce))
         if quota.scarce:
             scarce = listed(f"'{own}' ({quota.counts[own]:,})" for own in quota.scarce)
             yield f"There are too few patches of {scarce} to balance, so {name} takes them all and balances the rest."

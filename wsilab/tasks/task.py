@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from wsilab.inference.model import Card, Model
     from wsilab.networks.backend import Network
     from wsilab.networks.losses import Loss
+    from wsilab.networks.training import Recipe
 
 # %% ../../nbs/tasks/task.ipynb #c03
 Data = Cohort | Source  # a cohort, or a folder of patches
@@ -159,23 +160,28 @@ class Task(ABC, Generic[Own]):
 
         return loss_named(self.settings.loss, self.class_weights(patches, classes))
 
-    def train(self, lesson: Lesson, folder: Path, watch: Watch = None) -> Trained:
-        """Train one network, carrying on from what `folder` holds. Only held-out patients get to choose the epoch."""
-        from wsilab.networks.training import Recipe, train
+    def recipe(self, steps: int, patches: int) -> "Recipe":
+        """Return how to train on so many patches. Only held-out patients get to choose the epoch."""
+        from wsilab.networks.training import Recipe
 
-        settings, classes = self.settings, lesson.classes
-        network, examples = self.network(len(classes), lesson.seed), lesson.source.examples(lesson.patches, classes)
-        recipe = Recipe(
-            steps=lesson.steps,
-            batch_size=min(settings.batch_size, len(lesson.patches)),
+        return Recipe(
+            steps=steps,
+            batch_size=min(self.settings.batch_size, patches),
             keep_best=self.validates_on_patients,
-            **settings.model_dump(include={"learning_rate", "schedule", "turns", "stain"}),
+            **self.settings.model_dump(include={"learning_rate", "schedule", "turns", "stain"}),
         )
+
+    def train(self, lesson: Lesson, folder: Path, watch: Watch = None) -> Trained:
+        """Train one network, carrying on from what `folder` holds."""
+        from wsilab.networks.training import train
+
+        classes = lesson.classes
+        network, examples = self.network(len(classes), lesson.seed), lesson.source.examples(lesson.patches, classes)
         history = train(
             network,
             examples,
             lesson.source.examples(lesson.validation, classes),
-            recipe,
+            self.recipe(lesson.steps, len(lesson.patches)),
             seed=lesson.seed,
             loss=self.loss(lesson.patches, classes),
             held_out_loss=self.loss(lesson.validation, classes),

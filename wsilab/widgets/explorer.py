@@ -143,7 +143,8 @@ class Explorer(Panel):
         if (self._ranking.regions["slide"].iloc[:1] != "").all():
             shown["false positives a slide"] = f"{at['false_positives_a_slide']:,.1f}"
         cells = "".join(f"<tr><td>{name}</td><td><b>{value}</b></td></tr>" for name, value in shown.items())
-        advice = "<p>To choose a threshold, use the validation patients.</p>" if self.split.value == "test" else ""
+        can_validate = self.split.value == "test" and "validation" in self._subject.splits
+        advice = "<p>To choose a threshold, use the validation patients.</p>" if can_validate else ""
         self.figures.value = f"<table>{cells}</table>{advice}"
         for truth, (name, count) in enumerate(
             {"false positives": at["false_positives"], "misses": at["misses"]}.items()

@@ -6,7 +6,7 @@
 __all__ = ['Subject', 'subject_in']
 
 # %% ../../nbs/widgets/subjects.ipynb #c02
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,19 @@ import pandas as pd
 from PIL import Image
 
 from ..cohorts.cohort import Scale, still_there
-from ..cohorts.outputs import CLASSIFIED_FILE, EVALUATION_FILE
-from ..core.display import line_colours
 from ..core.errors import WsilabError
-from ..labels.classes import PAPER_CLASSES, Classes
+from ..labels.classes import Classes
 from ..labels.labelled import LabelledSlide
 from ..patches.index import Grid
-from ..scoring.confusion import by_class
+from ..scoring.confusion import by_class, scored_classes
 from ..scoring.score_files import read_scored
 from ..slides.raster import Pixels
 from ..studies.analysis import Analysis
-from ..studies.classified import load_classified
-from ..studies.evaluation import load_evaluation
-from ..studies.folder import Scored, Study
-from ..studies.results import Results, load_study
+from ..studies.arms import Arm
+from ..studies.results import Results, as_study, load_results
+from ..studies.store import Study, Work
 from ..views.classes import class_curves
-from ..views.finding import classifier_finding, evaluation_finding, study_finding
+from ..views.finding import finding_for
 from ..views.plots import plot_curves
 from ..views.sections import draw_curves
 from .layers import Layer, cell_layer, class_legend, gridded
@@ -70,84 +67,104 @@ class Subject:
         return self.slides[square["slide"]].slide.salvage(*window)[0]
 
 
-def _found(path: Path, splits: Mapping[str, str], prints: Mapping[str, str], *grid: Any) -> dict[str, Any]:
-    """Return the `slides` and `makers` of what is still at `path`, with the splits that were scored."""
-    if not (cohort := still_there(path, {name: prints.get(name, "") for name in splits})):
-        return {"slides": {}, "makers": {}, "source": path}
-    slides = {
-        one.name: replace(one, split=splits[one.name]) for one in sorted(cohort, key=lambda one: splits[one.name])
-    }
-    return {"slides": slides, "makers": cohort_layers(cohort, *grid), "source": path}
+def _shared(results: Results[Work], roles: Mapping[str, str]) -> dict[str, Any]:
+    """Return what every subject has, with those of the slides in `roles` that can still be found."""
+    facts, path = results.facts, results.folder.resolve() / results.facts.cohort
+    shared = {"finding": finding_for(results).headline, "size": facts.region, "scale": facts.scale, "source": path}
+    if not (cohort := still_there(path, {name: facts.slides[name].pixels for name in roles if name in facts.slides})):
+        return shared | {"slides": {}, "makers": {}}
+    grid = None
+    if isinstance(facts, Study) and facts.task == "segment":
+        settings = facts.settings_of(Arm(*next(iter(facts.arms.items()))))
+        grid = Grid(size=settings.size, stride=settings.stride)
+    slides = {one.name: replace(one, split=roles[one.name]) for one in sorted(cohort, key=lambda one: roles[one.name])}
+    return shared | {"slides": slides, "makers": cohort_layers(cohort, grid, facts.scale)}
 
 
-def _of_runs(results: Results[Scored], finding: str, featured: Sequence[str] = ("model",)) -> Subject:
-    facts = results.facts
-    held_out = {name: split for name, split in facts.splits.items() if split != "train"}
-    settings = facts.settings if isinstance(facts, Study) else None
-    grid = Grid(size=settings.size, stride=settings.stride or 1) if settings else None
-
-    def prediction(run: str, labelled: LabelledSlide) -> Layer:
-        coarse = results.map(run, labelled.name)
-        return cell_layer(coarse.called, coarse.downsample, class_legend(Classes.of(PAPER_CLASSES)))
-
-    prints = {name: one.pixels for name, one in facts.slides.items()}
-    return Subject(
-        finding=finding,
-        choices={
-            f"{run.distribution}, seed {run.seed}" if settings else "model": run.folder
-            for run in results.runs.itertuples()
-        },
-        splits=sorted(set(held_out.values())),
-        scores=results.scores,
-        draw_curves=lambda axes: draw_curves(results.only(featured), axes),
-        prediction=prediction,
-        size=results.region,
-        scale=results.scale,
-        **_found(results.folder.resolve() / facts.cohort, held_out, prints, grid, results.scale),
+def _classes_of(scores: pd.DataFrame, facts: Work) -> Classes:
+    names = scored_classes(scores)
+    return Classes.of(
+        names, *(role if role in names else None for role in (facts.classes.positive, facts.classes.background))
     )
 
 
-def _of_classifier(folder: Path) -> Subject:
-    results = load_classified(folder)
-    facts, everything = results.facts, read_scored(folder)
+def _cells(scores: pd.DataFrame, labelled: LabelledSlide, facts: Work) -> Layer:
+    """Return the classes that a classifier gave to a slide's scored cells."""
+    rows, classes = scores[scores["slide"] == labelled.name], _classes_of(scores, facts)
+    numbers, side = pd.Index(classes.names).get_indexer(rows["detected"]), facts.region * facts.scale.of(labelled.slide)
+    return cell_layer(gridded(rows, numbers.astype(np.uint8), side), side, class_legend(classes))
+
+
+def _rounds(results: Results[Work]) -> dict[str, list[str]]:
+    """Return each choice's runs: one, or under folds those of one arm and round."""
+    if not isinstance(study := results.facts, Study):
+        return {"model": ["."]}
+    rounds = dict[str, list[str]]()
+    for folder, run in results.finished.items():
+        first = run.seed - (run.seed - 1) % study.round
+        seeds = f"seeds {first} to {first + study.round - 1}" if study.folds else f"seed {run.seed}"
+        rounds.setdefault(f"{run.arm.name}, {seeds}", []).append(folder)
+    return rounds
+
+
+def _of_runs(results: Results[Work]) -> Subject:
+    facts, study = results.facts, as_study(results)
+    rounds = _rounds(results)
+    runs = {folders[0]: folders for folders in rounds.values()}
+    splits = ["test"] if not facts.splits and facts.slides else ["test", "validation"]
+    roles = {name: role for role in splits for name in results.held_out(role)}
+
+    def scores(choice: str, split: str) -> pd.DataFrame:
+        return pd.concat([results.scores(run, split) for run in runs[choice]], ignore_index=True)
+
+    def prediction(choice: str, labelled: LabelledSlide) -> Layer | None:
+        for run in runs[choice]:
+            if labelled.name in results.held_out(labelled.split, run):
+                if facts.task == "classify":
+                    return _cells(results.scores(run, labelled.split), labelled, facts)
+                coarse = results.map(run, labelled.name)
+                return cell_layer(coarse.called, coarse.downsample, class_legend(facts.classes))
+        return None
+
+    featured = results.only(Analysis(study).featured) if study else results
+    return Subject(
+        choices={name: folders[0] for name, folders in rounds.items()},
+        splits=sorted(set(roles.values())) or splits,
+        scores=scores,
+        draw_curves=lambda axes: draw_curves(featured, axes),
+        prediction=prediction,
+        **_shared(results, roles),
+    )
+
+
+def _of_classifier(results: Results[Work]) -> Subject:
+    everything = read_scored(results.folder)
+    classes, splits = _classes_of(everything, results.facts), sorted(set(everything["split"]))
 
     def scores(name: str, split: str) -> pd.DataFrame:
         rows = everything[everything["split"] == split]
         return rows.assign(truth=rows["class"] == name, score=rows[f"p_{name}"])
 
     def draw(axes: Any) -> None:
-        each = by_class(results.scores, facts.classes)
+        reported = everything[everything["split"] == splits[0]]
+        each = by_class(reported, classes.names)
         for kind, ax in zip(("roc", "pr"), axes, strict=True):
-            plot_curves(class_curves(results.scores, each, kind), kind, line_colours(facts.classes), ax=ax)
+            plot_curves(class_curves(reported, each, kind), kind, classes.line_colours, ax=ax)
 
-    def prediction(_: str, labelled: LabelledSlide) -> Layer | None:
-        rows, side = everything[everything["slide"] == labelled.name], facts.size * facts.scale.of(labelled.slide)
-        numbers = pd.Index(facts.classes).get_indexer(rows["detected"]).astype(np.uint8)
-        return cell_layer(gridded(rows, numbers, side), side, class_legend(Classes.of(facts.classes)))
-
-    splits = dict(everything[["slide", "split"]].drop_duplicates().to_numpy().tolist())
     return Subject(
-        finding=classifier_finding(results).headline,
-        choices={name: name for name in facts.classes},
-        splits=sorted(set(everything["split"])),
+        choices={name: name for name in classes.names},
+        splits=splits,
         scores=scores,
         draw_curves=draw,
-        prediction=prediction,
-        size=facts.size,
-        scale=facts.scale,
-        **_found(folder.resolve() / facts.source, splits, facts.slides),
+        prediction=lambda _, labelled: _cells(everything, labelled, results.facts),
+        **_shared(results, dict(everything[["slide", "split"]].drop_duplicates().to_numpy().tolist())),
     )
 
 
 def subject_in(folder: Path) -> Subject:
     """Read the study, classifier or evaluation in `folder`."""
-    if (folder / CLASSIFIED_FILE).exists():
-        return _of_classifier(folder)
-    if (folder / EVALUATION_FILE).exists():
-        evaluation = load_evaluation(folder)
-        return _of_runs(evaluation, evaluation_finding(evaluation).headline)
-    study = load_study(folder)
-    if study.runs.empty:
+    results = load_results(folder)
+    if not results.finished:
         raise WsilabError(f"No run in {folder} has finished, so there is nothing to explore yet.")
-    analysis = Analysis(study)
-    return _of_runs(study, study_finding(analysis).headline, analysis.featured)
+    is_one_classifier = results.facts.task == "classify" and not as_study(results)
+    return _of_classifier(results) if is_one_classifier else _of_runs(results)

@@ -22,7 +22,7 @@ from ..labels.label_files import Placement
 from ..labels.labelled import LabelledSlide
 from ..patches.index import Grid
 from ..slides.slide import Slide
-from ..studies.plan import usual_downsample
+from ..tasks.segment import usual_downsample
 from .canvas import Canvas
 from .correcting import Corrector
 from .layers import Layer, frame_layer, grid_layer, labels_layer, tissue_layer
