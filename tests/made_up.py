@@ -3,14 +3,13 @@
 import numpy as np
 import pandas as pd
 from making import TINY, blobs, write_cohort
+from plans import joined
 
 from wsilab import Cohort
 from wsilab.core.files import file_name
 from wsilab.scoring.regions import CoarseMap
 from wsilab.scoring.score_files import Scoring, SlideScoring
-from wsilab.studies.plan import join_study
 from wsilab.studies.run import Run
-from wsilab.studies.settings import study_settings
 
 ODD = "=<b>a&$x^$"
 
@@ -27,13 +26,12 @@ def made_up_study(folder, false_positives, validated=None, **changes):
     masks = {f"s{n}": blobs(192, 192, n) for n in range(3)} | {"held": large}
     masks |= {ODD: large, "twin1": large, "twin2": large, "small": small, "free": small * 0}
     cohort = Cohort.load(write_cohort(folder / "cohort", masks, ["train"] * 3 + ["validation"] + ["test"] * 5, mpp=2))
-    settings = study_settings({**TINY, "metric": "precision", **changes})
-    plan = join_study(cohort, settings, list(false_positives), folder / "out")
-    for arm, counts in false_positives.items():
+    plan = joined(cohort, folder / "out", **{**TINY, "metric": "precision", **changes}, distribution=[*false_positives])
+    for arm, counts in zip(plan.arms, false_positives.values(), strict=True):
         for seed, count in enumerate(counts, 1):
-            run = Run.start(plan, folder / "out", plan.arm(arm), seed, plan.draw(plan.arm(arm), seed))
-            wrong = {"held": (validated or {}).get(arm, 3), ODD: count, "twin1": count, "twin2": count}
-            splits = plan.slides("validation", "test")
+            run = Run.start(plan, arm, seed)
+            wrong = {"held": (validated or {}).get(arm.name, 3), ODD: count, "twin1": count, "twin2": count}
+            splits = {name: role for name, role in plan.study.splits.items() if role != "train"}
             parts = [_scored(cohort[name], split, wrong.get(name, 0), run.folder) for name, split in splits.items()]
             pd.concat(parts).to_parquet(run.folder / "scores.parquet")
             lesions = {"slide": [ODD, "free"], "kind": ["micro", "false"], "score": [0.9, 0.4], "called": True}
@@ -42,7 +40,7 @@ def made_up_study(folder, false_positives, validated=None, **changes):
             slides = {name: SlideScoring(damage=0.25 * (name == "small"), **told) for name in splits}
             Scoring(slides=slides).save(run.folder / "scoring.json")
             (run.folder / "history.csv").write_text("seconds,waiting\n1,0")
-            run.finish()
+            run.finish("")
     return folder / "out"
 
 

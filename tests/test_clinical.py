@@ -96,7 +96,7 @@ def test_double_hits_isolated_cells_and_cancer_free_slides(tmp_path):
 
 def test_what_needs_a_scale_or_full_labels_is_left_out_with_the_reason(tmp_path):
     figures, page = evaluated(tmp_path, mpp=None, partly=True)
-    assert list(figures.index) == ["distribution", "seed", "false regions a cancer-free slide"]
+    assert list(figures.index) == ["distribution", "arm", "seed", "false regions a cancer-free slide"]
     assert "the slides state no µm/px" in page
     assert "Only partly annotated, and left out of all but the reliability diagram: ill." in page
     done = wsilab("predict", tmp_path / "model.keras", tmp_path / "ill.tif", "--out", tmp_path / "maps")

@@ -39,7 +39,7 @@ def test_a_studys_cheapest_model_is_saved_with_its_rule_and_predict_follows_it(t
     done = wsilab("costs", out, "--miss", "cancer", 20, "--save", saved)
     assert done.status == 0, done.err
     assert before == {path: path.read_bytes() for path in before}
-    table = pd.read_csv(out / "figures/costs.csv", index_col="distribution")
+    table = pd.read_csv(out / "figures/costs.csv", index_col="arm")
     best, threshold = table["validation"].idxmin(), load_model(saved).card.rule.threshold
     assert threshold == pytest.approx(table.loc[best, "threshold"])
 

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from html import unescape
@@ -6,6 +7,9 @@ import pandas as pd
 import pytest
 from made_up import ODD, made_up_study
 from making import wsilab
+
+from wsilab import load_study
+from wsilab.views.reports import Verdicts
 
 
 def page_of(out):
@@ -28,6 +32,17 @@ def test_a_clear_difference(tmp_path):
     row = pd.read_csv(out / "figures/differences.csv", index_col="metric").loc["precision"]
     assert row[["seeds_low", "seeds_high"]].tolist() == pytest.approx([0.3521, 0.4472], abs=1e-4)
     assert 0 < row["low"] < row["seeds_low"]
+    differences = pd.read_csv(out / "differences.csv")
+    pd.testing.assert_frame_equal(differences, load_study(out).differences, check_dtype=False)
+    stored = differences.set_index("metric").loc["precision"]
+    assert stored.tolist() == ["natural", "balanced", *row[["difference", "low", "high"]], "better"]
+    patients = pd.read_csv(out / "by-patient.csv").set_index(["patient", "arm"])
+    assert patients.loc[("twin1", "balanced"), ["runs", "hits", "false_alarms"]].tolist() == pytest.approx(
+        [3, 6, 22 / 3]
+    )
+    assert len(pd.read_csv(out / "by-slide.csv")) == 10
+    assert "Seeds were added" not in page
+    assert json.loads((out / "verdicts.json").read_text())["by_seeds"] == {"3": "better"}
 
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert "<script" not in page
@@ -38,7 +53,7 @@ def test_a_clear_difference(tmp_path):
     numbers = {name: pd.read_csv(out / f"figures/{name}.csv") for name in figures}
     chosen = dict(numbers["slides"][["chosen_for", "slide"]].to_numpy().tolist())
     assert chosen == {"most false positives": f"'{ODD}", "smallest metastasis": "small", "no cancer": "free"}
-    assert numbers["false-positives"]["distribution"].tolist() == ["balanced"] * 6 + ["natural"] * 3
+    assert numbers["false-positives"]["arm"].tolist() == ["balanced"] * 6 + ["natural"] * 3
     assert numbers["pixels"].set_index("split").loc["test", "cancer, %"] == pytest.approx(
         100 * (3 * 16 * 96 + 64) / 5 / 96**2
     )
@@ -48,10 +63,18 @@ def test_no_clear_difference_with_uneven_seeds_and_a_lost_cohort(tmp_path):
     out = made_up_study(tmp_path, {"balanced": [1, 4, 2, 0], "natural": [3, 1, 1], "7:1:1": [2, 2, 2]})
     shutil.copytree(out / "runs/natural-seed-1", out / "runs/natural-seed-1.bak")
     shutil.copytree(made_up_study(tmp_path / "2", {"1:2:1": [1]}, epochs=9) / "runs", out / "runs", dirs_exist_ok=True)
+    Verdicts(by_seeds={2: "undecided"}).save(out / "verdicts.json")
     (tmp_path / "cohort").rename(tmp_path / "gone")
     page = page_of(out)
-    for words in ("No clear difference", "do not have the same seeds", f"No tissue is shown for {ODD}"):
+    for words in (
+        "Undecided: no clear difference",
+        "would decide it",
+        "do not have the same seeds",
+        f"No tissue is shown for {ODD}",
+    ):
         assert words in opening(page)
     for words in ("small (25.0%)", "1.bak: It is a copy", "1-2-1-seed-1: It is a run of another study"):
         assert words in opening(page)
+    assert "Seeds were added after a verdict: there are 3 now, and earlier reports had 2 (undecided)" in opening(page)
+    assert Verdicts.load(out / "verdicts.json").by_seeds == {2: "undecided"}  # since runs were left out
     assert ODD not in page

@@ -89,9 +89,9 @@ def groups_of(results: Results[Study], column: str) -> dict[str, list[str]]:
 def by_group(analysis: Analysis, column: str) -> pd.DataFrame:
     """Return each arm's metric in each group, and its difference from the reference arm's."""
     results, metric, reference = analysis.results, Metric(analysis.metric), analysis.rivals[0]
-    groups, slides, rows = groups_of(results, column), results.facts.slides, []
+    groups, slides = groups_of(results, column), results.facts.slides
     needed = TASKS[results.facts.task].MEASURED if metric.name == "dice" else ("truth", "decision", "score")
-    tested = {run: set(results.held_out("test", [run])) for run in results.only(analysis.rivals).finished}
+    tested = {run: set(results.held_out("test", run)) for run in results.only(analysis.rivals).finished}
 
     @cache
     def scores(run: str) -> pd.DataFrame:
@@ -114,6 +114,4 @@ def by_group(analysis: Analysis, column: str) -> pd.DataFrame:
                 row["verdict"] = one.verdict
             yield row
 
-    for group, names in groups.items():
-        rows += of_group(group, names)
-    return pd.DataFrame(rows)
+    return pd.DataFrame([row for group, names in groups.items() for row in of_group(group, names)])

@@ -125,7 +125,7 @@ class Results(Generic[Facts]):
         for runs in self._rounds:
             first = self.finished[runs[0]]
             metrics = first.metrics if len(runs) == 1 else self.digests[runs].metrics
-            weight = len({self.facts.slides[name].patient for name in self.held_out("test", runs)}) or 1
+            weight = len({self.facts.slides[name].patient for name in self.held_out("test", *runs)}) or 1
             rows.append({"arm": first.arm.name, "seed": first.seed, "runs": runs, "weight": weight, **metrics})
         return pd.DataFrame(rows, columns=["arm", "seed", "runs", "weight", *self.metrics, *self.class_metrics])
 
@@ -170,7 +170,7 @@ class Results(Generic[Facts]):
     def class_pixels(self, run: str) -> pd.DataFrame:
         """Count each class's pixels on a U-Net's test slides, as `true_<class>` and so on. Format 1 gives NaN."""
         slides, names = self.scoring[run].slides, self.facts.classes.names
-        tested = [slide for slide in self.held_out("test", [run]) if slide in slides]
+        tested = [slide for slide in self.held_out("test", run) if slide in slides]
         rows = [[n for name in names for n in slides[slide].pixels.get(name, [np.nan] * 3)] for slide in tested]
         counts = pd.DataFrame(rows, columns=[f"{kind}_{name}" for name in names for kind in PIXEL_COUNTS], dtype=float)
         return counts.assign(slide=tested, patient=[self.facts.slides[slide].patient for slide in tested])
@@ -184,7 +184,7 @@ class Results(Generic[Facts]):
                 worst[name] = max(one.damage, worst.get(name, 0))
         return {name: share for name, share in worst.items() if share}
 
-    def held_out(self, role: str, runs: Sequence[str] = ()) -> list[str]:
+    def held_out(self, role: str, *runs: str) -> list[str]:
         """Name the slides that have this role in any of these runs, or in any finished run."""
         seeds = {self.finished[run].seed for run in runs or self.finished}
         names = {name for seed in seeds for name in self.facts.split(seed).slides(role)}

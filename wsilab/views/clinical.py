@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from ..core.errors import listed
 from ..scoring.lesions import RATES, froc_score, sensitivity_at
 from ..scoring.metrics import measure_calls
-from ..scoring.score_files import LESIONS_FILE, read_scored
+from ..scoring.score_files import LESIONS_FILE, SlideScoring, read_scored
 from ..studies.results import Results, Round
 from ..studies.store import Study, Work
 from .page import Page
@@ -52,14 +52,17 @@ def fully_annotated(results: Results[Work]) -> list[str]:
 def clinical_round(results: Results[Work], runs: Round) -> ClinicalRound:
     """Work out the figures of one round."""
     full, facts, positive = set(fully_annotated(results)), results.facts.slides, positive_name(results.facts.classes)
-    scored, parts = {}, []
+    scored, parts = dict[str, SlideScoring](), []
     for run in runs:
-        names = [name for name in results.held_out("test", [run]) if name in full]
+        names = [name for name in results.held_out("test", run) if name in full]
         scored |= {name: results.scoring[run].slides[name] for name in names}
         lesions = read_scored(results.folder / run, LESIONS_FILE)
         parts.append(lesions[lesions["slide"].isin(names)])
     found = pd.concat([part for part in parts if len(part)] or parts)
-    truth, score = np.array([facts[name].has_cancer for name in scored], bool), [one.score for one in scored.values()]
+    truth, score = (
+        np.array([facts[name].has_cancer for name in scored], np.bool_),
+        [one.score for one in scored.values()],
+    )
     rows = [
         ("FROC score", "FROC score", froc_score(found, len(scored))),
         ("ROC AUC of slides", "ROC AUC of slides", measure_calls(truth, truth, np.array(score))["roc_auc"]),

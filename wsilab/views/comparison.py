@@ -92,7 +92,8 @@ def show_differences(page: Page, analysis: Analysis) -> None:
     caption = (
         f"Differences on the seeds that both arms have. The 95% interval covers both patients and seeds{widened}. "
         f"Arms are the same where it lies within ±{analysis.margin:g}. The interval over seeds alone, and the paper's "
-        f"t-test, {alone}. Only the finding's metric was fixed beforehand: among the others, one may stand out by chance."
+        f"t-test, {alone}. Only the finding's metric was fixed beforehand: among the others, one may stand out by "
+        "chance."
     )
     page.table("differences", table, caption, pd.DataFrame(shown))
 

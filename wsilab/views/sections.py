@@ -119,7 +119,7 @@ def _shown_rounds(results: Results[Work]) -> pd.DataFrame:
 
 def _testers(results: Results[Work], runs: Round) -> dict[str, str]:
     """Return the run of a round that tested each slide."""
-    return {name: run for run in runs for name in results.held_out("test", [run])}
+    return {name: run for run in runs for name in results.held_out("test", run)}
 
 
 def _telling_slides(results: Results[Work], rounds: pd.DataFrame) -> dict[str, str | None]:
@@ -171,7 +171,8 @@ def show_slides(page: Page, results: Results[Work]) -> None:
         "slides",
         figure,
         pd.DataFrame(numbers, columns=["chosen_for", "slide", "arm", "seed", "false_positives"]),
-        f"Slide, truth and prediction side by side. A cell of these maps is drawn as {positive} if any of its pixels is.",
+        "Slide, truth and prediction side by side. "
+        f"A cell of these maps is drawn as {positive} if any of its pixels is.",
     )
 
 
