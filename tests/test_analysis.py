@@ -89,7 +89,7 @@ def test_under_folds_means_pool_a_round_and_differences_add_up(seeds):
 
 def test_a_sweep_gets_each_verdict():
     arms = dict.fromkeys(("balanced", "natural", "1:2:1", "1:1:2"), (2.0, 0.5))
-    same, mixed = (simulated(arms | {"3:1:1": (skill, 0.5)}, validation=0, folds=5, seeds=10) for skill in (2, 2.6))
+    same, mixed = (simulated(arms | {"3:1:1": (skill, 0.5)}, patients=60, validation=0, folds=5) for skill in (2, 2.6))
     assert study_finding(same).headline == "Every mix is the same as balanced in PR AUC, to within 0.02."
     assert study_finding(mixed).headline == "3:1:1 does best on the test patients, and beats balanced."
     few = study_finding(simulated(arms | {"3:1:1": (2, 0.5)}, patients=4, quirks=1))

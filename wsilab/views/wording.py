@@ -24,7 +24,7 @@ def number(value: float, sign: str = "") -> str:
     """Write three decimals: fewer for a large value, and more where three would show a small one as zero."""
     if math.isnan(value):
         return "undefined"
-    return f"{value:{sign},.{5 if 0 < abs(value) < 0.0005 else 1 if abs(value) >= 20 else 3}f}"
+    return f"{value + 0.0:{sign},.{5 if 0 < abs(value) < 0.0005 else 1 if abs(value) >= 20 else 3}f}"
 
 
 def mean_and_sd(mean: float, sd: float, defined: int, runs: int) -> str:
