@@ -220,6 +220,7 @@ def _found(windows: Windows, request: Request, settings: Settings, arms: Sequenc
         split = splitter.everyone() if request.kind == "model" else splitter.fixed(needs_test=request.kind == "study")
         study = study.model_copy(update={"splits": split.roles})
     plan = Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=())
+    plan.held_out(arms[0], 1)  # a split that cannot be scored is refused first
     contents = _contents(plan, arms[0])
     if request.kind != "classifier":
         usual = usual_distributions(settings, data.roles) if request.room_for_usual else ()
