@@ -131,3 +131,11 @@ def test_two_classes_under_any_names_are_studied_with_the_default_distributions(
     assert [arm.name for arm in planned(cohort, tmp_path / "out").arms] == ["balanced", "natural"]
     with pytest.raises(WsilabError, match="positive class is Gleason 4 there"):
         planned(write_cohort(tmp_path, masks, yaml=yaml + "positive: benign\n"), tmp_path / "out")
+
+
+def test_a_folders_positive_class_is_a_setting(cohort, tmp_path):
+    assert wsilab("extract", cohort, "--out", tmp_path / "patches", "--size", 32).status == 0
+    joined(tmp_path / "patches", tmp_path / "out", preset="quick", positive="Normal", batch_size=4)
+    assert planned(tmp_path / "patches", tmp_path / "out").study.classes.positive == "normal"
+    with pytest.raises(WsilabError, match="they are for a folder of patches"):
+        planned(cohort, tmp_path / "other", **CLASSIFY, positive="normal")

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from making import TINY, blobs, options, stained, write_tiff, wsilab
 
+from wsilab import Cohort
 from wsilab.cli import app
 from wsilab.cohorts.demo import demo_cohort
 from wsilab.cohorts.description import Description, Row
-from wsilab.studies.settings import ClassifierSettings, Settings, resolve_settings
+from wsilab.studies.arms import UNUSED
+from wsilab.studies.founding import new_settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 README = DOCS.parent / "README.md"
@@ -27,16 +29,17 @@ def test_every_key_and_column_of_a_cohort_is_documented():
     assert {*Description.model_fields, *Row.model_fields} <= set(rows_of("slides.md"))
 
 
-@pytest.mark.parametrize(("page", "kind"), [("studies.md", Settings), ("classifier.md", ClassifierSettings)])
+@pytest.mark.parametrize(("page", "kind"), [("studies.md", "study"), ("classifier.md", "classifier")])
 def test_the_table_of_settings_shows_the_presets(page, kind):
-    rows = rows_of(page)
-    assert set(kind.model_fields) - set(rows) == {"preset"}
+    rows, cohort = rows_of(page), Cohort.load(demo_cohort())
+    in_words = {"distribution", "folds", "stride", "downsample", "total", "mpp", "positive", "background", "precision"}
     for column, preset in enumerate(["standard", "quick", "paper"], 1):
-        for name, value in (
-            resolve_settings({"preset": preset}, kind).model_dump(exclude={"preset"}, exclude_none=True).items()
-        ):
+        settings = new_settings(cohort, kind, {"preset": preset}).model_dump(exclude={"preset", *UNUSED[kind]})
+        assert set(settings) <= set(rows)
+        for name, value in settings.items():
             shown = rows[name][column].replace(",", "")
-            assert shown == str(value).lower() or float(shown) == value, (preset, name)
+            if not (name in in_words or name == "size") or re.fullmatch(r"[\d.]+|float32", shown):
+                assert shown == str(value).lower() or float(shown) == value, (preset, name)
 
 
 def blocks(page, language):

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..core.errors import WsilabError, listed, unknown_name
 from ..patches.sampling import Quota
-from .arms import Arm, Request, asked_arms, usual_distributions
+from .arms import Arm, Request, asked_arms, distribution_arm, usual_distributions
 from .plan import Plan
 from .store import Study
 
@@ -159,10 +159,6 @@ SWEEPS = ("ratios", "annotation")
 Sweep = tuple[list[str], list[str]]  # the distributions, and a note on each that is left out
 
 
-def _arm(distribution: str) -> Arm:
-    return Arm(distribution, {"distribution": distribution})
-
-
 def _candidates(plan: Plan, even: str) -> Iterator[str]:
     """Yield mixes with less and more background, with each other class doubled, and with background added."""
     classes = plan.study.classes
@@ -175,24 +171,24 @@ def _candidates(plan: Plan, even: str) -> Iterator[str]:
 
     if len(kept) > 1:
         yield ratio(dict.fromkeys(swept, 0))
-    natural = sum(plan.mix(_arm("natural"), 1).shares[name] for name in swept)
+    natural = sum(plan.mix(distribution_arm("natural"), 1).shares[name] for name in swept)
     for parts in (3, 7, 20) if classes.background else (2, 3, 7, 20):
         if parts * len(swept) / (parts * len(swept) + len(kept)) < natural - 0.03:
             yield ratio(dict.fromkeys(swept, parts))
     yield "natural"
     yield from (ratio({name: 2}) for name in kept)
-    if plan.study.task == "segment" and plan.available(_arm("natural"), 1)["mixed"]:
-        yield ratio({}) + (":0" if plan.task(_arm(even)).mixed_as_positive else ":1")
+    if plan.study.task == "segment" and plan.available(distribution_arm("natural"), 1)["mixed"]:
+        yield ratio({}) + (":0" if plan.task(distribution_arm(even)).mixed_as_positive else ":1")
     if classes.background:
         yield from (f"{even}@{times}x-{classes.background}" for times in ((0, 3, 7) if len(kept) > 1 else (3, 7)))
 
 
 def _ratios(plan: Plan, named: Sequence[str], even: str, fixed: bool) -> Sweep:
-    settings, filled = plan.study.settings, plan.limit(_arm(even))[0]
+    settings, filled = plan.study.settings, plan.limit(distribution_arm(even))[0]
     least = settings.total if fixed else min(filled, settings.max_total) // 2
     kept, notes = [even] if filled >= least or not named else [], []  # if it is short and alone, it is refused later
     for name in _candidates(plan, even):
-        most, category = plan.limit(_arm(name))
+        most, category = plan.limit(distribution_arm(name))
         if most >= least:
             kept.append(name)
         else:
@@ -204,7 +200,9 @@ def _annotation(plan: Plan, named: Sequence[str], even: str) -> Sweep:
     if len(named) > 1 or "@" in "".join(named):
         raise WsilabError("The annotation sweep cuts one plain distribution. Give at most one, such as natural.")
     base, names = (*named, even)[0], plan.study.classes.names
-    holders = pd.DataFrame([(plan.annotated(_arm(base), seed) > 0).sum() for seed in plan.first_round]).min()
+    holders = pd.DataFrame(
+        [(plan.annotated(distribution_arm(base), seed) > 0).sum() for seed in plan.first_round]
+    ).min()
     few = [name for name in names if holders[name] < 2]
     cuts = [f"{base}@{share}%-{name}" for name in names if name not in few for share in (50, 25)]
     return [base, *cuts], [f"'{name}' is not cut: fewer than two training patients have it." for name in few]

@@ -188,6 +188,11 @@ class Study(Work):
         """How many seeds it takes to test every patient once. With one test set, that is 1."""
         return len({split.fold for split in self.folds.values()}) or 1
 
+    @property
+    def reference(self) -> Arm:
+        """The first arm, whose windows the study has counted."""
+        return Arm(*next(iter(self.arms.items())))
+
     def settings_of(self, arm: Arm) -> Settings:
         """Return all of an arm's settings."""
         return self.settings.changed(arm.changes)

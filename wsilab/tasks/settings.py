@@ -119,6 +119,8 @@ class ClassifySettings(Settings):
     learning_rate: Rate = 5e-4
     metric: Literal["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc"] = "pr_auc"
     mpp: Microns | None = None  # of a folder of patches; None where that is not known
+    positive: str = ""  # a folder's class to detect, where the names do not tell; and likewise the next
+    background: str = ""
     shortcut: bool = False
     method: Literal["search", "greedy"] = "search"
     weights: str = "imagenet"

@@ -24,7 +24,6 @@ from ..scoring.confusion import by_class, scored_classes
 from ..scoring.score_files import read_scored
 from ..slides.raster import Pixels
 from ..studies.analysis import Analysis
-from ..studies.arms import Arm
 from ..studies.results import Results, as_study, load_results
 from ..studies.store import Study, Work
 from ..views.classes import class_curves
@@ -75,7 +74,7 @@ def _shared(results: Results[Work], roles: Mapping[str, str]) -> dict[str, Any]:
         return shared | {"slides": {}, "makers": {}}
     grid = None
     if isinstance(facts, Study) and facts.task == "segment":
-        settings = facts.settings_of(Arm(*next(iter(facts.arms.items()))))
+        settings = facts.settings_of(facts.reference)
         grid = Grid(size=settings.size, stride=settings.stride)
     slides = {one.name: replace(one, split=roles[one.name]) for one in sorted(cohort, key=lambda one: roles[one.name])}
     return shared | {"slides": slides, "makers": cohort_layers(cohort, grid, facts.scale)}
