@@ -45,6 +45,8 @@ def scored_on(results: Results[Work]) -> str:
 
 def what_intervals_cover(results: Results[Work]) -> str:
     """Say which kinds of chance a study's intervals allow for."""
+    if not results.facts.slides:
+        return "It is not known whose they are, so there are no intervals."
     single = [arm for arm, runs in results.arms.items() if len(runs) == 1]
     if not single:
         return "Intervals cover the luck of training and of which patients were tested."

@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ..core.display import SERIES
+from ..core.errors import listed
 from ..scoring.metrics import METRICS
 from ..studies.analysis import Analysis
 from .finding import words_of
@@ -29,11 +30,14 @@ def show_next_step(page: Page, analysis: Analysis, arm: str) -> None:
     if len(analysis.uncut) > 1:
         doubt = ", on too little to be sure" if analysis.tentative else ""
         whose = f"{counted(patients, f'{role} patient')} with {words.positive}" if patients else f"the {role} patches"
-        flattered = " The same scores chose it and measured it, so its figures are a little too good."
-        page.text(
-            f"Recommended{doubt}: {arm}, which has the highest mean {words.metric} over {counted(seeds, 'seed')} on "
-            f"{whose}.{flattered if role == 'test' else ''}"
-        )
+        text = f"Recommended{doubt}: {arm}, which has the highest mean {words.metric} "
+        text += f"over {counted(seeds, 'seed')} on {whose}."
+        rivals = [other for pair in analysis.pairs if arm in pair for other in pair if other != arm]
+        if unbeaten := [other for other in rivals if analysis.lead((arm, other), analysis.metric).verdict != "better"]:
+            text += f" The test patients do not show it to be better than {listed(unbeaten)}."
+        if role == "test":
+            text += " The same scores chose it and measured it, so its figures are a little too good."
+        page.text(text)
     page.text(f"From the folder that holds this study, this trains {arm} on every patient but a given test split:")
     name = page.folder.resolve().name
     folder, final = f"./{name}" if name.startswith("-") else name, "final-model" if name == "final" else "final"

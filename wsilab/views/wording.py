@@ -121,7 +121,9 @@ def gap_sentence(gap: Gap, words: Words) -> str:
     """Say how much of the gap at the argmax remains, and what follows."""
     if math.isnan(gap.at_argmax.value) or math.isnan(gap.remaining.value):
         return "The two arms share no seed in which precision is defined, so there is no gap to explain."
-    share = gap.remaining.value / gap.at_argmax.value if gap.at_argmax.value else math.inf
+    if not gap.at_argmax.value:
+        return "The two arms have the same precision, so there is no gap to explain."
+    share = gap.remaining.value / gap.at_argmax.value
     part = "none of it" if share <= 0 else "all of it" if share >= 1 else f"{share:.0%} of it"
     verdict = _VERDICTS[gap.verdict].format(arm=gap.arm, against=gap.against)
     if lack := words.lack(gap.at_argmax) or words.lack(gap.remaining):
