@@ -133,7 +133,7 @@ def _calls_at_recall(test: pd.DataFrame, validation: pd.DataFrame, recall: float
 
 
 def at_recall(regions: pd.DataFrame, recall: float) -> pd.DataFrame:
-    """Return the jackknife table of test precision and recall, at the highest threshold with `recall` on validation.
+    """Return the jackknife table of test precision and recall, at the threshold that gives `recall` on validation.
 
     `regions` has `patient`, `truth`, `score`, `split` and `seed`, and each seed has a threshold of its own. `positives`
     counts those of the split with the fewer patients with cancer, since those limit what can be said.
@@ -158,10 +158,10 @@ _SHARE_OF = {"precision": "called"} | dict.fromkeys(("accuracy", "misses", "fals
 
 
 def weights(table: pd.DataFrame, metric: str, weight: str = "") -> list[str]:
-    """Name the columns in which a patient must have a part to count for a metric. The first is what it is a share of."""
+    """Name the columns in which a patient needs a part to count for a metric, which is a share of the first."""
     if weight:
         return [weight]
-    return [name for name in (_SHARE_OF.get(metric, "positives"), "positives") if name in table] or ["regions"]
+    return [name for name in (_SHARE_OF.get(metric, ""), "positives") if name in table] or ["regions"]
 
 # %% ../../nbs/scoring/jackknife.ipynb #c20
 def pseudo_values(column: Floats) -> Floats:

@@ -89,7 +89,7 @@ class Design:
         return int(self.runs.max()) + 1
 
     def covariances(self, values: Floats) -> Floats:
-        """Return five covariance matrices of the rows' means: by run and its floor, by patient and its floor, and single."""
+        """Return the covariances of the rows' means: by run, its floor, by patient, its floor, and single."""
         centred, count = values - values.mean(axis=1, keepdims=True), values.shape[1]
         each = (self.weights / np.bincount(self.owners))[self.owners]
         found, residuals, free = [], centred, 1
