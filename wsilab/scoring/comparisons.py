@@ -169,7 +169,9 @@ class Runs:
         seeds, patients = more_needed(found.value, noise, margin, span, alpha, self.folds)
         return replace(judged, more_seeds=seeds, more_patients=patients)
 
-    def compare(self, metric: Metric, pairs: Sequence[Pair], margin: float = MARGIN) -> dict[Pair, Difference]:
+    def compare(
+        self, metric: Metric, pairs: Sequence[Pair], margin: float = MARGIN, alpha: float = ALPHA
+    ) -> dict[Pair, Difference]:
         """Estimate and judge the first of each pair minus the second, with Holm's correction over the pairs."""
         found: dict[Pair, Difference] = {}
         on_rounds: dict[tuple[Round, ...], list[Pair]] = {}
@@ -187,7 +189,9 @@ class Runs:
             rows = [(pool.index(arm), pool.index(against)) for arm, against in together]
             for pair, two, noise in zip(together, rows, pair_noises(values, design, rows), strict=True):
                 samples[pair] = values[list(two)], design, noise
-        levels = holm_levels({pair: ((two[0] - two[1]).mean(), noise) for pair, (two, _, noise) in samples.items()})
+        levels = holm_levels(
+            {pair: ((two[0] - two[1]).mean(), noise) for pair, (two, _, noise) in samples.items()}, alpha
+        )
         found |= {pair: self._judged(*sample, metric, levels[pair], margin) for pair, sample in samples.items()}
         return {pair: found[pair] for pair in pairs}
 

@@ -153,12 +153,12 @@ def pair_noises(values: Floats, design: Design, pairs: Sequence[tuple[int, int]]
 Key = TypeVar("Key")
 
 
-def holm_levels(differences: Mapping[Key, tuple[float, Noise]]) -> dict[Key, float]:
-    """Return the alpha of each difference's interval."""
+def holm_levels(differences: Mapping[Key, tuple[float, Noise]], overall: float = ALPHA) -> dict[Key, float]:
+    """Return the alpha of each difference's interval, for an `overall` chance of any false finding."""
     left = dict(differences)
     levels: dict[Key, float] = {}
     while left:
-        alpha = ALPHA / len(left)
+        alpha = overall / len(left)
         levels |= dict.fromkeys(left, alpha)
         clarity = {key: abs(value) / (noise.half_width(alpha) or math.inf) for key, (value, noise) in left.items()}
         clearest = max(clarity, key=lambda key: clarity[key])

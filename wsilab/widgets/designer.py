@@ -22,36 +22,33 @@ import yaml
 from PIL import Image, ImageDraw
 
 from ..cohorts.cohort import Cohort
-from ..core.display import NAMED, data_url, swatches
+from ..core.display import NAMED, data_url, for_lines, swatches
 from ..core.errors import WsilabError
 from ..core.files import relative, write_text
 from ..patches.batches import windows
-from ..patches.index import CATEGORIES
 from ..patches.sampling import Mix, draw
-from ..studies.plan import plan_study
+from ..studies.arms import Request
+from ..studies.planning import plan_study
 from ..studies.preview import cancer_patients
-from ..studies.settings import study_settings
 from ..views.wording import counted
 from .panel import Panel, button, compact, row
 
 # %% ../../nbs/widgets/designer.ipynb #c04
-_MIXED = ("count as cancer", "are dropped", "have their own share")
 _SAMPLES, _MAP_SIDE = 6, 380
-_DOTS = {**NAMED, "other": "#777777"}
 
 
-def _table(mix: Mix, counts: dict[str, int]) -> str:
+def _table(mix: Mix, counts: dict[str, int], colours: dict[str, str]) -> str:
     lines = []
     for name, wanted in counts.items():
         there = mix.available[name]
         share = min(100, 100 * wanted / max(there, 1))
-        used = f'<div style="width:{share:.0f}%;height:11px;background:{_DOTS[name]}"></div>'
+        used = f'<div style="width:{share:.0f}%;height:11px;background:{colours[name]}"></div>'
         bar = (
             f'<b style="color:{NAMED["cancer"]}">{wanted - there:,} short</b>'
             if wanted > there
             else f'<div style="width:90px;background:#8882">{used}</div>'
         )
-        lines.append(f"<tr><td>{name}</td><td>{there:,}</td><td>{wanted:,}</td><td>{bar}</td></tr>")
+        lines.append(f"<tr><td>{escape(name)}</td><td>{there:,}</td><td>{wanted:,}</td><td>{bar}</td></tr>")
     return f"<table><tr><th></th><th>available</th><th>drawn</th><th>used</th></tr>{''.join(lines)}</table>"
 
 
@@ -62,21 +59,33 @@ class Designer(Panel):
         super().__init__()
         self._settings, self._busy, self.drawn = settings, False, pd.DataFrame()
         self._named = "", ""
-        self.plan = plan_study(cohort, study_settings(settings), ["natural"], Path(uuid4().hex))
-        self._available, self._overview = self.plan.study.patches["train"], ("", Image.Image(), 1)
+        request = Request(settings={**settings, "task": "segment"}, distributions=("natural",))
+        self.plan = plan_study(cohort, request, Path(uuid4().hex), check=False)
+        [arm], self._cohort, self._classes = self.plan.arms, cohort, cohort.roles
+        self._source, self._training = self.plan.source(arm), self.plan.patches(arm, 1, "train")
+        # Under folds, a study can count only on what every fold leaves to train on.
+        self._available = (
+            pd.DataFrame([self.plan.available(arm, seed) for seed in self.plan.first_round]).min().to_dict()
+        )
+        self._overview, self._colours = ("", Image.Image(), 1), for_lines(self._classes.category_colours)
+        self._treatments = (f"count as {self._classes.positive}", "are dropped", "have their own share")
         self.parts = {
-            name: ui.FloatSlider(1, max=12, step=0.1, description=name, readout_format=".1f") for name in CATEGORIES
+            name: ui.FloatSlider(1, max=12, step=0.1, description=name, readout_format=".1f")
+            for name in self._classes.categories
         }
         self.mixed = ui.Dropdown(
-            options=_MIXED,
-            value=_MIXED[self.plan.study.settings.mixed == "drop"],
+            options=self._treatments,
+            value=self._treatments[0 if self.plan.task(arm).mixed_as_positive else 1],
             description="mixed patches",
             **compact("300px"),
         )
         self.total = ui.IntSlider(1, min=1, max=sum(self._available.values()), description="total", readout_format=",d")
-        self.shortcuts = {name: button(name) for name in ("balanced", "natural", "7:1:1")}
+        ratio = ":".join("7" if name == self._classes.background else "1" for name in self._classes.names)
+        self.shortcuts = {name: button(name) for name in ("balanced", "natural", ratio)}
         self.fill = button("Largest total")
-        self.picker = ui.Dropdown(options=list(self.plan.slides("train")), description="slide", **compact("260px"))
+        self.picker = ui.Dropdown(
+            options=self.plan.study.split(1).slides("train"), description="slide", **compact("260px")
+        )
         self.table, self.where, self.samples, self.handed = ui.HTML(), ui.HTML(), ui.HTML(), ui.HTML()
         self.file = ui.Text("study-settings.yaml", **compact("220px"))
         self.save = button("Save for a study", primary=True)
@@ -101,17 +110,21 @@ class Designer(Panel):
     @property
     def mix(self) -> Mix:
         """The ratio that the sliders show."""
-        names = CATEGORIES if self.mixed.value == _MIXED[2] else CATEGORIES[:3]
+        names = self._classes.categories if self.mixed.value == self._treatments[2] else self._classes.names
         ratio = self._ratio(names)
         named = self._named[0] if self._named[1] == ratio else ratio  # the sliders only approximate `natural`
-        return Mix.of(named, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0])
+        return self._mix_of(named, self.mixed.value == self._treatments[0])
+
+    def _mix_of(self, distribution: str, mixed_as_positive: bool) -> Mix:
+        cap = self.plan.study.settings.max_total
+        return Mix.of(distribution, self._available, self._classes, mixed_as_positive=mixed_as_positive, cap=cap)
 
     def _ratio(self, names: Iterable[str]) -> str:
         return ":".join(f"{round(self.parts[name].value, 1):g}" for name in names)
 
     def choose(self, distribution: str) -> None:
         """Move the sliders to a distribution, with the total that a study would take."""
-        shares = Mix.of(distribution, self._available, mixed_as_cancer=self.mixed.value == _MIXED[0]).shares
+        shares = self._mix_of(distribution, self.mixed.value == self._treatments[0]).shares
         unit, self._busy = max(min(share for share in shares.values() if share), max(shares.values()) / 12), True
         for name, share in shares.items():
             self.parts[name].value = max(0.1, round(float(share / unit), 1)) if share else 0
@@ -122,29 +135,30 @@ class Designer(Panel):
     def _update(self) -> None:
         if self._busy:
             return
-        self.parts["mixed"].layout.display = None if self.mixed.value == _MIXED[2] else "none"
+        self.parts["mixed"].layout.display = None if self.mixed.value == self._treatments[2] else "none"
         self.handed.value, mix, total = "", self.mix, self.total.value
         counts, (most, category) = mix.counts(total), mix.limit()
         self.save.disabled = short = any(wanted > mix.available[name] for name, wanted in counts.items())
-        self.drawn = draw(self.plan.training, mix.arm(most if short else total, steps=0), seed=1)
-        limit = f"{mix.name} can fill {most:,} before it runs out of <b>{category}</b> patches."
+        self.drawn = draw(self._training, mix.quota(most if short else total), self._classes, seed=1)
+        limit = f"{mix.name} can fill {most:,} before it runs out of <b>{escape(category)}</b> patches."
         shown = f" The pictures are of those {most:,}." if short else ""
-        patients = f"The cancer comes from {counted(cancer_patients(self.drawn), 'patient')}."
-        self.table.value = f"{_table(mix, counts)}<p>{limit}{shown} {patients}</p>"
+        positive = self._classes.positive or ""
+        patients = f"The {escape(positive)} comes from {counted(cancer_patients(self.drawn, positive), 'patient')}."
+        self.table.value = f"{_table(mix, counts, self._colours)}<p>{limit}{shown} {patients}</p>"
         self.where.value, self.samples.value = self._map(), self._strips()
 
     def _map(self) -> str:
-        slide = self.plan.cohort[self.picker.value].slide
+        slide = self._cohort[self.picker.value].slide
         if self._overview[0] != slide.name:
             pixels, step = slide.overview(2 * _MAP_SIDE)
             self._overview = slide.name, Image.fromarray((pixels // 2 + 127).astype(np.uint8)), step
         (_, faded, step), here = self._overview, self.drawn[self.drawn["slide"] == slide.name]
-        image, half = faded.copy(), self.plan.study.settings.size * self.plan.scale.of(slide) / 2
+        image, half = faded.copy(), self.plan.study.settings.size * self._source.scale.of(slide) / 2
         pen, radius = ImageDraw.Draw(image), max(1.5, min(half / step / 4, max(faded.size) / 100))
         for x, y, category in zip((here["x"] + half) / step, (here["y"] + half) / step, here["category"], strict=True):
-            pen.circle((x, y), radius, _DOTS[category])
+            pen.circle((x, y), radius, self._colours[category])
         style = f"max-width:{_MAP_SIDE}px;max-height:{_MAP_SIDE * 3 // 4}px;border:1px solid #8886"
-        legend = swatches({name: _DOTS[name] for name in CATEGORIES})
+        legend = swatches(self._colours)
         picture = f'<img src="{data_url(image)}" alt="Drawn patches on the slide" style="{style}">'
         return f"{picture}<br>{legend}{len(here):,} drawn here"
 
@@ -152,10 +166,10 @@ class Designer(Panel):
         strips = []
         for name, rows in self.drawn.groupby("category"):
             examples = windows(
-                self.plan.cohort,
+                self._cohort,
                 rows.head(_SAMPLES),
                 self.plan.study.settings.size,
-                self.plan.scale,
+                self._source.scale,
                 np.zeros(_SAMPLES, np.uint8),
             )
             urls = (
@@ -163,22 +177,20 @@ class Designer(Panel):
                 for number in range(examples.count)
             )
             pictures = "".join(f'<img src="{url}" alt="" width="60" style="margin-right:3px">' for url in urls)
-            strips.append(f'<div style="display:inline-block;margin-right:18px">{name}<br>{pictures}</div>')
+            strips.append(f'<div style="display:inline-block;margin-right:18px">{escape(name)}<br>{pictures}</div>')
         return "".join(strips)
 
     def _save(self) -> None:
         path, mix = Path(self.file.value).expanduser(), self.mix
         if path.exists():
             raise WsilabError(f"{path} exists. Type another name.")
-        mixed = "drop" if self.mixed.value == _MIXED[1] else "cancer"
-        rivals = [Mix.of(name, self._available, mixed_as_cancer=mixed == "cancer") for name in ("balanced", "natural")]
+        mixed = "drop" if self.mixed.value == self._treatments[1] else "cancer"
+        rivals = [self._mix_of(name, mixed == "cancer") for name in ("balanced", "natural")]
         rival = [one.name for one in rivals if one.shares != mix.shares and one.limit()[0] >= self.total.value][:1]
         settings = {**self._settings, "distribution": [mix.name, *rival], "total": self.total.value, "mixed": mixed}
         write_text(path, yaml.safe_dump(settings, sort_keys=False))
         out = next(name for name in (f"study-{number}" for number in count(1)) if not Path(name).exists())
-        command = shlex.join(
-            ["wsilab", "study", relative(self.plan.cohort.path, Path()), "--out", out, "-f", str(path)]
-        )
+        command = shlex.join(["wsilab", "study", relative(self._cohort.path, Path()), "--out", out, "-f", str(path)])
         against = (
             f"against {rival[0]}"
             if rival
