@@ -8,8 +8,7 @@ import pytest
 from simulated import simulated
 
 from wsilab.scoring.comparisons import Runs, over_patients
-from wsilab.scoring.estimates import Metric
-from wsilab.scoring.intervals import seed_interval
+from wsilab.scoring.estimates import Metric, seed_interval
 from wsilab.scoring.jackknife import totals
 from wsilab.scoring.metrics import measure
 from wsilab.views.finding import study_finding

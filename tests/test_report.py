@@ -3,10 +3,12 @@ import re
 import shutil
 from html import unescape
 
+import numpy as np
 import pandas as pd
 import pytest
 from made_up import ODD, made_up_study
-from making import wsilab
+from making import write_png, wsilab
+from plans import joined, make_runs_here
 
 from wsilab import load_study
 from wsilab.views.reports import Verdicts
@@ -78,3 +80,38 @@ def test_no_clear_difference_with_uneven_seeds_and_a_lost_cohort(tmp_path):
     assert "Seeds were added after a verdict: there are 3 now, and earlier reports had 2 (undecided)" in opening(page)
     assert Verdicts.load(out / "verdicts.json").by_seeds == {2: "undecided"}  # since runs were left out
     assert ODD not in page
+
+
+def write_patches(folder, count, rng):
+    for name, (brightness, times) in {"0": (128, 3), "1": (150, 1)}.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(times * count):
+            pixels = rng.normal(rng.normal(brightness, 14), 25, (32, 32, 3)).clip(0, 255)
+            write_png(folder / name / f"{number}.png", pixels.astype(np.uint8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "folders", [["train", "valid"], [f"p{number}" for number in range(9)]], ids=["anonymous", "folds"]
+)
+def test_a_study_of_patches_is_reported_and_priced_in_its_own_words(tmp_path, folders):
+    rng, out, is_named = np.random.default_rng(0), tmp_path / "out", "train" not in folders
+    for name in folders:
+        write_patches(tmp_path / "patches" / name, 90 // len(folders), rng)
+    settings = {"preset": "quick", "frozen": True, "batch_size": 4, "distribution": "natural"}
+    make_runs_here(joined(tmp_path / "patches", out, **settings, vary={"class_weights": ["none", "inverse"]}))
+    done = wsilab("costs", out, "--miss", "1", 5)
+    assert done.status == 0, done.err
+    text = unescape(re.sub(r"<.*?>", " ", (out / "report.html").read_text(encoding="utf-8")))
+    assert "Which arm detects class 1 best?" in text and "only a moved threshold?" in text
+    assert not re.search(r"\b(mix|cancer|regions?|Dice)\b", text)
+    assert ("Undecided: it is not known whose the patches are" in text) != is_named
+    assert pd.read_csv(out / "differences.csv")["low"].notna().tolist() == [is_named] * 6
+    assert (out / "by-patient.csv").exists() == is_named
+
+    scores = pd.concat(pd.read_parquet(path) for path in out.glob("runs/*=none-*/scores.parquet")).query(
+        "split == 'test'"
+    )
+    paid = (scores["truth"] != scores["decision"]) * np.where(scores["truth"], 5000, 1000)
+    costs = pd.read_csv(out / "figures/costs.csv", index_col="arm")
+    assert costs.loc["class_weights=none", "test at the argmax"] == pytest.approx(paid.mean())

@@ -4,13 +4,16 @@
 
 # %% auto #0
 __all__ = ['FEWEST', 'MARGIN', 'Lack', 'Verdict', 'MOST_SEEDS', 'Metric', 'Estimate', 'interval', 'Difference', 'verdict',
-           'more_needed']
+           'more_needed', 'seed_interval', 'welch']
 
 # %% ../../nbs/scoring/estimates.ipynb #c02
 import math
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Literal, Self
+
+import pandas as pd
+from scipy import stats
 
 from .noise import ALPHA, Noise
 
@@ -136,3 +139,17 @@ def more_needed(
         if moved.cdf(half) - moved.cdf(same) + moved.cdf(-same) - moved.cdf(-half) <= 0.2:
             return seeds - noise.seeds, patients - cohort
     return 0, 0
+
+# %% ../../nbs/scoring/estimates.ipynb #c17
+def seed_interval(values: pd.Series) -> tuple[float, float]:
+    """Return the 95% t interval for the mean of the values that are defined (NaN for fewer than two)."""
+    half = stats.t.ppf(0.975, values.count() - 1) * values.sem() if values.count() > 1 else math.nan
+    return float(values.mean() - half), float(values.mean() + half)
+
+
+def welch(first: pd.Series, second: pd.Series) -> float:
+    """Return the two-sided p of Welch's t-test, or NaN where there is no spread to test against."""
+    if min(first.count(), second.count()) < 2 or not (first.std() or second.std()):
+        return math.nan
+    summaries = [number for values in (first, second) for number in (values.mean(), values.std(), values.count())]
+    return float(stats.ttest_ind_from_stats(*summaries, equal_var=False).pvalue)

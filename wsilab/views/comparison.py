@@ -13,8 +13,9 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from ..cohorts.description import SPLITS
+from ..core.errors import listed
 from ..core.tables import write_table
-from ..scoring.intervals import seed_interval, welch
+from ..scoring.estimates import seed_interval, welch
 from ..scoring.metrics import METRICS
 from ..studies.analysis import FEW_ARMS, Analysis
 from ..studies.breakdown import by_group, by_slide_and_patient
@@ -84,7 +85,7 @@ def show_differences(page: Page, analysis: Analysis) -> None:
         "difference": [number(value, "+") for value in part["difference"]],
         "95% interval": list(map(span, part["low"], part["high"])),
         "verdict": part["verdict"],
-        "over seeds alone": list(map(span, part["seeds_low"], part["seeds_high"])),
+        "over seeds alone": list(map(span, part["seeds_low"].clip(-1, 1), part["seeds_high"].clip(-1, 1))),
         "Welch's p": ["< 0.001" if p < 0.001 else number(p) for p in part["welch_p"]],
     }
     widened = ", with Holm's correction over each metric's comparisons" if len(analysis.pairs) > 1 else ""
@@ -164,9 +165,10 @@ def show_patches(page: Page, results: Results[Study]) -> None:
     """Show what each arm drew, and what there was to draw from."""
     study = results.facts
     drawn = {arm: [(run.quota, run.steps, run.cancer_patients) for run in runs] for arm, runs in results.arms.items()}
-    order = ":".join(study.classes.names)
-    caption = f"The patches that each run drew, before any cut of annotation. Ratios are {order}."
-    page.table("arms", arms_table(study, drawn), caption)
+    arms, order = arms_table(study, drawn), listed(study.classes.names)
+    shown = arms.rename(columns={"cancer patients": f"patients with {positive_name(study.classes)}"})
+    caption = f"The patches that each run drew, before any cut of annotation. A ratio's classes are {order}."
+    page.table("arms", arms, caption, shown)
     page.table("patches", patches_table(study), "Patches by category. Only those of training patients are drawn.")
 
 

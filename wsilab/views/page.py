@@ -86,7 +86,7 @@ class Page:
 
     def settings(self, settings: Mapping[str, object]) -> None:
         """Show the settings that have a value, with only the name of any file."""
-        values = [(name, Path(str(value)).name) for name, value in settings.items() if value is not None]
+        values = [(name, Path(str(value)).name) for name, value in settings.items() if value not in (None, "")]
         self.table("settings", pd.DataFrame(values, columns=["setting", "value"]), "The settings.")
 
     def figure(self, name: str, figure: Figure, numbers: pd.DataFrame, caption: str) -> None:

@@ -150,7 +150,11 @@ def show_slides(page: Page, results: Results[Work]) -> None:
     telling, testers = _telling_slides(results, rounds), [_testers(results, runs) for runs in rounds["runs"]]
     found = {why: name for why, name in telling.items() if name}
     if len(found) < len(telling):
-        lacking = zip(telling, ("has a false positive", f"has {positive}", f"is free of {positive}"), strict=True)
+        lacking = zip(
+            telling,
+            ("has a false positive in the runs shown", f"has {positive}", f"is free of {positive}"),
+            strict=True,
+        )
         page.text(" ".join(f"No test slide {words}." for why, words in lacking if why not in found))
     if not found:
         return
