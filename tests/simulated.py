@@ -52,7 +52,7 @@ def simulated(arms, patients=20, seeds=5, validation=8, seed=0, quirks=0, folds=
     """`arms` is name -> (skill, trained share of cancer). Scores are exact posteriors under that share,
     but for `quirks`: the standard deviation of an offset for each arm and patient.
 
-    An arm is a distribution, unless it has `changes`. One with class weights trains on the true share, and they move it.
+    An arm is a distribution, unless it has `changes`. With class weights, it is they that move the share.
     """
     rng, count = np.random.default_rng(seed), patients + validation
     names = [f"p{number}" for number in range(count)]

@@ -75,8 +75,8 @@ def clinical_round(results: Results[Work], runs: Round) -> ClinicalRound:
         pixel = (results.facts.scale.mpp or np.nan) ** 2 / 1e6
         if isinstance(study := results.facts, Study):  # an arm's pixels may be coarser than the study's
             pixel *= (study.settings_of(results.finished[runs[0]].arm).downsample / study.scale.downsample) ** 2
-        count = np.mean([one.called_regions for one in free.values()])
-        area = np.mean([one.called_pixels * pixel if facts[name].mpp else np.nan for name, one in free.items()])
+        count = float(np.mean([one.called_regions for one in free.values()]))
+        area = float(np.mean([one.called_pixels * pixel if facts[name].mpp else np.nan for name, one in free.items()]))
         without = f"per slide without {positive}"
         rows.append((f"false regions a {positive}-free slide", f"False-positive regions {without}", count))
         rows.append((f"false mm² a {positive}-free slide", f"False-positive area {without} (mm²)", area))
