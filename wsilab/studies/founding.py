@@ -88,10 +88,11 @@ def contents(plan: Plan, arm: Arm) -> dict[str, Any]:
         }
         names = study.classes.categories
     else:
-        patches = pd.concat([patches[patches["split"] == "train"], held_out])
+        patches = pd.concat([patches[patches["split"] == "train"], held_out], ignore_index=True)
         found, names = {"pixels": {}, "windows": digest(table_digest(patches), source.scale.mpp)}, study.classes.names
-    groups = {"all": source.patches} if study.folds else {role: patches[patches["split"] == role] for role in SPLITS}
-    counted = {role: task.categories(rows).value_counts() for role, rows in groups.items() if len(rows)}
+    categories = task.categories(source.patches if study.folds else patches)
+    groups = {"all": categories} if study.folds else {role: categories[patches["split"] == role] for role in SPLITS}
+    counted = {role: own.value_counts() for role, own in groups.items() if len(own)}
     return found | {"patches": {role: {name: int(own.get(name, 0)) for name in names} for role, own in counted.items()}}
 
 

@@ -48,6 +48,8 @@ class Plan:
     arms: tuple[Arm, ...]
     seeds: tuple[int, ...]
     joined: bool = False  # to a study that was stored before
+    _available: dict[tuple[Source, int], dict[str, int]] = field(default_factory=dict, init=False)
+    _latest: dict[tuple[Source, int], dict[str, pd.DataFrame]] = field(default_factory=dict, init=False)
 
     def task(self, arm: Arm) -> Task[Any]:
         """Return the task with an arm's settings."""
@@ -62,11 +64,19 @@ class Plan:
         """The seeds by which the total is settled."""
         return range(1, self.study.round + 1)
 
-    def patches(self, arm: Arm, seed: int, role: str | None = None) -> pd.DataFrame:
+    def _key(self, arm: Arm, seed: int) -> tuple[Source, int]:
+        """Return what a run's windows and their roles depend on."""
+        return self.source(arm), seed if self.study.folds else 1
+
+    def patches(self, arm: Arm, seed: int, role: str = "") -> pd.DataFrame:
         """Return an arm's windows, with a seed's roles as `split`; or only those that have one `role`."""
-        kind = self.study.kind
-        patches = with_roles(self.source(arm), self.study.split(seed), kind == "study", kind != "model")
-        return patches[patches["split"] == role] if role else patches
+        if (key := self._key(arm, seed)) not in self._latest:
+            kind = self.study.kind
+            self._latest.clear()  # these tables are large
+            self._latest[key] = {"": with_roles(key[0], self.study.split(seed), kind == "study", kind != "model")}
+        if role not in (tables := self._latest[key]):
+            tables[role] = tables[""][tables[""]["split"] == role]
+        return tables[role]
 
     def held_out(self, arm: Arm, seed: int) -> pd.DataFrame:
         """Return what a run is scored on."""
@@ -75,8 +85,11 @@ class Plan:
 
     def available(self, arm: Arm, seed: int) -> dict[str, int]:
         """Count the training patients' patches in each category."""
-        counts = self.task(arm).categories(self.patches(arm, seed, "train")).value_counts()
-        return {name: int(counts.get(name, 0)) for name in self.study.classes.categories}
+        if (key := self._key(arm, seed)) not in self._available:
+            patches = self.patches(arm, seed)
+            counts = self.task(arm).categories(patches)[patches["split"] == "train"].value_counts()
+            self._available[key] = {name: int(counts.get(name, 0)) for name in self.study.classes.categories}
+        return self._available[key]
 
     def mix(self, arm: Arm, seed: int) -> Mix:
         """Set an arm's distribution against the training patients' patches."""

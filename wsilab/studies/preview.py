@@ -131,7 +131,8 @@ def preview(plan: Plan) -> str:
     ]
     notes = [*study.notes, *untested_note(study, plan.seeds)]
     if study.kind != "classifier":
-        runs = {arm.name: [_drawn(plan, arm, seed) for seed in plan.seeds] for arm in plan.arms}
+        drawn = {(arm.name, seed): _drawn(plan, arm, seed) for seed in plan.seeds for arm in plan.arms}
+        runs = {arm.name: [drawn[arm.name, seed] for seed in plan.seeds] for arm in plan.arms}
         lines += [arms_table(study, runs).to_string(index=False), ""]
         quotas = {name: own[0][0] for name, own in runs.items()}
         limits = {arm.name: plan.limit(arm) for arm in plan.arms if not quotas[arm.name].cut}

@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..cohorts.checks import patient_groups, rough_areas
 from ..cohorts.cohort import Cohort
-from ..cohorts.description import column_name
+from ..cohorts.description import SPLITS, column_name
 from ..cohorts.splits import HELD_OUT, deal_folds, hold_out_patients
 from ..core.errors import WsilabError, listed, unknown_name
 from ..patches.sources import Source
@@ -166,9 +166,11 @@ def _anonymous_roles(source: Source, needs_test: bool, validating: bool) -> pd.S
 
 def with_roles(source: Source, split: Split, needs_test: bool = True, validating: bool = True) -> pd.DataFrame:
     """Return a source's patches with their role as `split`. Held-out copies of training files are left out."""
-    roles = (
-        source.patches["slide"].map(split.roles) if split.roles else _anonymous_roles(source, needs_test, validating)
-    )
+    if split.roles:
+        slides = source.patches["slide"].astype("category").cat  # there may be tens of millions of rows
+        roles = pd.Categorical(slides.categories.map(split.roles), [*SPLITS, "unused"]).take(slides.codes)
+    else:
+        roles = _anonymous_roles(source, needs_test, validating)
     patches = source.patches.assign(split=roles)
     if source.cohort:
         return patches
