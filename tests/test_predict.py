@@ -34,7 +34,8 @@ from wsilab.inference.model import Card, Model
 from wsilab.networks.backend import keras
 from wsilab.slides.slide import slide_fingerprint
 from wsilab.studies.evaluation import evaluate
-from wsilab.studies.results import clinical_run, load_results
+from wsilab.studies.results import load_results
+from wsilab.views.clinical import clinical_round
 from wsilab.studies.store import damage_notes, record_damage
 
 AT_2 = Scale(mpp=2, downsample=1)
@@ -298,7 +299,7 @@ def test_damage_is_neither_a_cancer_free_slide_nor_a_missed_lesion(tmp_path):
     for number in (6, 7, 14, 15, 22, 23):
         damage_tile(tmp_path / "ill.tif", number)
     evaluate(by_colour(AT_2), Cohort.load(cohort), tmp_path / "out")
-    run = clinical_run(load_results(tmp_path / "out"), ".")
+    run = clinical_round(load_results(tmp_path / "out"), (".",))
     assert (run.slides, run.found.query("kind != 'false'")["called"].tolist()) == (2, [True])
 
 

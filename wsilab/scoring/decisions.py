@@ -50,10 +50,15 @@ class Costs(Record):
             matrix[numbers[true.casefold()], numbers[called.casefold()]] = cost
         return np.nan_to_num(matrix, nan=1) * (1 - np.eye(len(classes)))
 
+    def is_only_about(self, name: str) -> bool:
+        """Tell whether nothing has a price but missing one class, and calling it wrongly."""
+        return not self.mistakes and all(
+            own.casefold() == name.casefold() for own, _ in (*self.misses, *self.false_alarms)
+        )
+
     def of_regions(self, positive: str) -> tuple[float, float]:
         """Return what a missed region of the `positive` class costs, and what a false alarm does."""
-        priced = {name.casefold() for name, _ in (*self.misses, *self.false_alarms)}
-        if self.mistakes or priced - {positive.casefold()}:
+        if not self.is_only_about(positive):
             name = shlex.quote(positive)
             raise WsilabError(
                 f"A U-Net is scored on {positive} alone. Give only `--miss {name} X` and `--false-alarm {name} X`."

@@ -50,8 +50,9 @@ def _threshold(results: Results[Study], arm: str) -> tuple[Rule, str]:
     regions = pd.concat(results.scores(run, role, ("truth", "score")) for run in results.only([arm]).finished)
     if regions["truth"].nunique() < 2:
         return Rule(), ""
-    if (results.folder / COSTS_FILE).exists():
-        prices = Costs.load(results.folder / COSTS_FILE).of_regions(study.classes.positive or "")
+    path, positive = results.folder / COSTS_FILE, study.classes.positive or ""
+    if path.exists() and (costs := Costs.load(path)).is_only_about(positive):
+        prices = costs.of_regions(positive)
         return Rule(threshold=cheapest_threshold(regions, *prices)), f"the lowest cost on {scores} scores"
     return Rule(threshold=best_f1_threshold(regions)), f"the highest F1 on {scores} scores"
 

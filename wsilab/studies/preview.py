@@ -65,6 +65,7 @@ def patches_table(study: Study) -> pd.DataFrame:
 def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
     """Yield what a user should know before trusting the study, or spending days on it."""
     positive, said = study.classes.positive or "", set[tuple[object, ...]]()
+    word = f"class {positive}" if positive.isdecimal() else positive
     for name, quota in quotas.items():
         if quota.distribution != quota.base or (quota.distribution, quota.scarce) in said:
             continue
@@ -74,15 +75,9 @@ def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
             yield f"There are too few patches of {scarce} to balance, so {name} takes them all and balances the rest."
         cancer = quota.counts[positive] + quota.counts.get("mixed", 0)
         if cancer < FEW_CANCER_PATCHES or cancer < FEW_CANCER_SHARE * quota.total:
-            remedy = (
-                "A smaller `stride` allows a larger total" if study.task == "segment" else "More patches would help"
-            )
-            if cancer < quota.total // 9:
-                remedy = (
-                    ":".join("7" if own == study.classes.background else "1" for own in study.classes.names)
-                    + " would give it more"
-                )
-            yield f"{name} gets only {cancer:,} {positive} patches of {quota.total:,}. {remedy}."
+            ratio = ":".join("7" if own == study.classes.background else "1" for own in study.classes.names)
+            remedy = f" {ratio} would give it more." if cancer < quota.total // 9 else ""
+            yield f"{name} gets only {cancer:,} {word} patches of {quota.total:,}.{remedy}"
     slides = list(study.slides.values())
     is_ungrouped = not any(one.given_split for one in slides) and len({one.patient for one in slides}) == len(slides)
     if slides and slides[0].labels and is_ungrouped:
@@ -90,7 +85,7 @@ def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
     for role, loss in {"test": "most metrics are undefined", "validation": "they cannot show what is missed"}.items():
         slides = [study.slides[name] for name, own in study.splits.items() if own == role]
         if slides and not any(slide.has_cancer for slide in slides):
-            yield f"The {role} slides hold no {positive}, so {loss}."
+            yield f"The {role} slides hold no {word}, so {loss}."
 
 
 def untested_note(study: Study, seeds: Sequence[int]) -> list[str]:

@@ -281,6 +281,7 @@ _OUTPUTS = (
         "figures",
         "runs.csv",
         "differences.csv",
+        "verdicts.json",
         "by-slide.csv",
         "by-patient.csv",
         "by-group.csv",
