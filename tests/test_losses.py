@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from wsilab.networks.backend import keras
+from wsilab.networks.choices import LossName
 from wsilab.networks.losses import loss_named
-from wsilab.networks.names import LossName
 from wsilab.slides.raster import UNKNOWN
 
 pytestmark = pytest.mark.parametrize("name", get_args(LossName))

@@ -35,8 +35,8 @@ from wsilab.networks.backend import keras
 from wsilab.slides.slide import slide_fingerprint
 from wsilab.studies.evaluation import evaluate
 from wsilab.studies.results import load_results
-from wsilab.views.clinical import clinical_round
 from wsilab.studies.store import damage_notes, record_damage
+from wsilab.views.clinical import clinical_round
 
 AT_2 = Scale(mpp=2, downsample=1)
 

@@ -15,7 +15,7 @@ from plans import planned
 from processes import COMMAND
 
 from wsilab.core import machine
-from wsilab.networks.precision import trains_in_bfloat16
+from wsilab.networks.choices import trains_in_bfloat16
 from wsilab.studies import runner
 from wsilab.studies.notebooks import PARAMETERS, lab_notebook
 

@@ -56,7 +56,7 @@ def report(folder: PathLike, by: str | Iterable[str] = ()) -> "Results[Any]":
 
     `by` names columns of the cohort's table by which a study's reports break the result down, from now on.
     """
-    from wsilab.studies.groups import add_groups
+    from wsilab.studies.breakdown import add_groups
     from wsilab.views.reports import write_report
 
     if by:

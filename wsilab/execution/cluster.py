@@ -21,7 +21,7 @@ from ..core.machine import with_threads
 from ..core.progress import Event
 from .jobs import Job, Link, LostError, Place
 from .provenance import versions
-from ..networks.precision import trains_in_bfloat16
+from ..networks.choices import trains_in_bfloat16
 
 try:
     import distributed

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..core.errors import WsilabError, unknown_name
 from .backend import keras
-from .names import LossName
+from .choices import LossName
 
 # %% ../../nbs/networks/losses.ipynb #c04
 Loss = Callable[[Any, Any], Any]  # (class numbers, logits) -> the mean loss of the known targets

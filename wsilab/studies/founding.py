@@ -20,7 +20,7 @@ from ..core.errors import WsilabError, listed, unknown_name
 from ..core.files import digest, relative
 from ..core.records import READING
 from ..core.tables import table_digest
-from ..networks.precision import trains_in_bfloat16
+from ..networks.choices import trains_in_bfloat16
 from ..patches.index import class_pixels
 from ..patches.sampling import largest_total
 from .arms import Arm, Kind, Request, distribution_arm, usual_distributions

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from ..cohorts.description import Microns
 from ..core.errors import WsilabError, unknown_name
 from ..core.typed import validated
-from ..networks.names import LossName
+from ..networks.choices import LossName
 from ..patches.sampling import Weighting
 
 # %% ../../nbs/tasks/settings.ipynb #c04

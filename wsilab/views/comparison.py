@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['show_metrics', 'show_overlaps', 'show_differences', 'write_tables', 'show_groups', 'show_arms', 'show_settings',
-           'show_patches', 'show_pixels']
+           'show_patches', 'show_pixels', 'show_gap']
 
 # %% ../../nbs/views/comparison.ipynb #c02
 from pathlib import Path
@@ -17,17 +17,19 @@ from ..core.errors import listed
 from ..core.tables import write_table
 from ..scoring.estimates import seed_interval, welch
 from ..scoring.metrics import METRICS
-from ..studies.analysis import FEW_ARMS, Analysis
+from ..scoring.shift import Gap
+from ..studies.analysis import EQUAL_RECALL, FEW_ARMS, Analysis
 from ..studies.breakdown import by_group, by_slide_and_patient
 from ..studies.preview import arms_table, patches_table
 from ..studies.results import Results
 from ..studies.store import Study, Work
+from .finding import words_of
 from .page import Page
 from .plots import arm_colours, plot_metrics, plot_shares, summarise
 from .sections import spread_over
-from .wording import mean_and_sd, metric_name, number, positive_name, span
+from .wording import gap_sentence, mean_and_sd, metric_name, number, positive_name, span
 
-# %% ../../nbs/views/comparison.ipynb #c03
+# %% ../../nbs/views/comparison.ipynb #c04
 def _means(results: Results[Work], metrics: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return a summary of these metrics, and its text with a row for each arm."""
     summary, rounds = summarise(results.rounds, metrics), results.rounds["arm"].value_counts()
@@ -98,7 +100,7 @@ def show_differences(page: Page, analysis: Analysis) -> None:
     )
     page.table("differences", table, caption, pd.DataFrame(shown))
 
-# %% ../../nbs/views/comparison.ipynb #c05
+# %% ../../nbs/views/comparison.ipynb #c06
 def write_tables(analysis: Analysis) -> None:
     """Write the tables of runs, differences, slides and patients in a study's folder."""
     results = analysis.results
@@ -133,7 +135,7 @@ def show_groups(page: Page, analysis: Analysis) -> None:
     if tables:
         write_table(page.folder / "by-group.csv", pd.concat(tables))
 
-# %% ../../nbs/views/comparison.ipynb #c07
+# %% ../../nbs/views/comparison.ipynb #c08
 def _named(study: Study, settings: dict[str, object]) -> dict[str, object]:
     """Return settings in which a file has its name in place of its fingerprint."""
     return {
@@ -184,3 +186,31 @@ def show_pixels(page: Page, study: Study) -> None:
     page.figure("pixels", figure, table, "Pixels by class on the slides of each split.")
     shown = table.assign(**{name: table[name].map("{:.1f}".format) for name in table if name.endswith("%")})
     page.table("pixels", table, "Known pixels on a mean slide, at the study's scale.", shown)
+
+# %% ../../nbs/views/comparison.ipynb #c10
+def show_gap(page: Page, analysis: Analysis, gap: Gap) -> None:
+    """Show the sentence, and the figures behind it."""
+    words, pair = words_of(analysis), (gap.arm, gap.against)
+    page.text(gap_sentence(gap, words))
+    leads = {
+        f"{name} {terms or 'at the argmax'}": analysis.lead(pair, name, terms)
+        for terms in ("", *analysis.equal_terms)
+        for name in ("precision", "recall")
+    }
+    leads["average precision"] = analysis.lead(pair, "pr_auc")
+    rows = [(name, *one.means[::-1], one.value, one.low, one.high) for name, one in leads.items()]
+    table = pd.DataFrame(rows, columns=["on the test slides", gap.against, gap.arm, "difference", "low", "high"])
+    intervals = [span(one.low, one.high) for one in leads.values()]
+    shown = table.iloc[:, :4].assign(**{"95% interval": intervals})
+    equal = f"Equal recall is left out: a run has no validation patients with {words.positive} to set a threshold on."
+    if analysis.results.validates:
+        equal = (
+            "For equal recall, each run's threshold is set on its validation patients, to the two arms' mean recall."
+        )
+        if gap.terms != EQUAL_RECALL:
+            equal += f" Too few validation or test patients have {words.positive} for a conclusion to rest on that."
+    corrected = (
+        "The correction moves probabilities from the class shares that a run trained on, with their weights, "
+        "to its training patients' own."
+    )
+    page.table("equal-terms", table, f"{equal} {corrected}", shown)
