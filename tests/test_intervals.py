@@ -10,7 +10,7 @@ from scipy import special
 
 from wsilab.scoring.comparisons import Runs, over_patients
 from wsilab.scoring.estimates import Metric
-from wsilab.scoring.jackknife import NOBODY, at_recall, jackknife, pseudo_values, totals
+from wsilab.scoring.jackknife import NOBODY, at_recall, jackknife, pseudo_values, shifted_by_run, totals
 from wsilab.scoring.metrics import measure
 from wsilab.scoring.noise import Design, holm_levels, pair_noises
 
@@ -138,6 +138,23 @@ def test_arms_are_compared_on_the_seeds_that_they_share():
     assert difference(counted_runs(hits), Metric("recall", lower_is_better=True)).verdict == "worse"
 
 
+def test_under_folds_the_interval_is_the_jackknife_of_the_pooled_metric_over_runs():
+    runs = scored_runs(np.random.default_rng(0), 2, 20, 5, 5, "normal", calibration=1.5)
+
+    def pooled(without):
+        rows = [pd.concat(runs.scores(arm, seed) for seed in range(1, 6) if seed != without) for arm in "10"]
+        return measure(rows[0])["pr_auc"] - measure(rows[1])["pr_auc"]
+
+    found, error = runs.compare(PR_AUC, [("1", "0")])["1", "0"], np.sqrt(4 * np.var([*map(pooled, range(1, 6))]))
+    assert [found.value, found.high - found.value] == pytest.approx([pooled(None), special.stdtrit(4, 0.975) * error])
+
+
+def test_a_run_that_tests_all_the_cancer_leaves_an_interval():
+    true = np.tile([100, 0, 0], 4)
+    found = difference(counted_runs({arm: hits * np.sign(true) for arm, hits in noisy(3, 12).items()}, true, folds=3))
+    assert found.low < found.value < found.high
+
+
 @pytest.mark.parametrize("studies", [2, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("by_seed", "by_patient", "folds"), [(2, 0.1, 1), (2, 0.1, 5), (0.05, 6, 1), (0.05, 6, 5)])
 def test_the_advice_names_what_is_short_and_mostly_decides(by_seed, by_patient, folds, studies):
@@ -175,43 +192,58 @@ def luck(rng, kind, *shape):
     return rng.standard_t(3, shape) / np.sqrt(3) if kind == "heavy tails" else rng.normal(size=shape)
 
 
+def mean_without_each(parts, sizes):
+    sums = parts.sum(axis=1, keepdims=True) - np.column_stack([np.zeros(len(parts)), parts])
+    return sums / (sizes.sum() - np.append(0, sizes))
+
+
 def linear_study(rng, arms, patients, seeds, folds, source, kind, scales=1):
-    """Return each arm's difference from the first and its half width, for a weighted mean over patients."""
+    """Return each arm's difference from the first, its interval and its true variance, for a weighted mean."""
     sizes, errors = patient_sizes(rng, patients, kind), SOURCES[source]
     by_run = errors[0] * np.sqrt(seeds) * luck(rng, kind, arms, seeds)
     by_patient = errors[1] * np.sqrt(patients) * luck(rng, kind, arms, patients)
-    values, runs, owners = [], [], []
+    values, runs, owners, shares = [], [], [], []
     for tested_by in deal(rng, patients, seeds, folds):
         who = np.flatnonzero(tested_by <= seeds)
         single = errors[2] * np.sqrt(seeds * patients / folds) * luck(rng, kind, arms, len(who))
         parts = np.reshape(scales, (-1, 1)) * sizes[who] * (by_run[:, tested_by[who] - 1] + by_patient[:, who] + single)
-        sums = parts.sum(axis=1, keepdims=True) - np.column_stack([np.zeros(arms), parts])
-        values.append(pseudo_values(sums / (sizes[who].sum() - np.append(0, sizes[who]))))
+        values.append(pseudo_values(mean_without_each(parts, sizes[who])))
+        if (places := (tested_by[who] - 1) % folds).any():
+            together = np.eye(places.max() + 1)[places]
+            values[-1] = shifted_by_run(values[-1], places, mean_without_each(parts @ together, sizes[who] @ together))
+        shares.append(sizes[who] / sizes[who].mean())
         runs.append(tested_by[who] - 1)
         owners.append(who)
     tested, owners = np.unique(np.concatenate(owners), return_inverse=True)
-    design = Design(runs=np.concatenate(runs), owners=owners, weights=sizes[tested], patients=len(tested))
+    design = Design(runs=np.concatenate(runs), owners=owners, weights=np.concatenate(shares), patients=len(tested))
     values = np.hstack(values)
     noises = pair_noises(values, design, [(arm, 0) for arm in range(1, arms)])
     found = values[1:].mean(axis=1) - values[0].mean()
     levels = holm_levels(dict(enumerate(zip(found, noises, strict=True))))
     halves = np.array([noise.half_width(levels[number]) for number, noise in enumerate(noises)])
-    return found, found - halves, found + halves
+    groups, counts = (design.runs, owners, np.arange(len(owners))), (seeds, patients, seeds * patients / folds)
+    squares = [(np.bincount(each, design.weights / len(owners)) ** 2).sum() for each in groups]
+    by_arm = np.ones(arms) * np.square(scales) * (np.square(errors) * counts @ squares)
+    return found, found - halves, found + halves, by_arm[1:] + by_arm[0]
 
 
-def scored_runs(rng, arms, patients, seeds, folds, kind, hospitals=False, calibration=0.1):
-    """Make equally good arms. Skill varies by arm and patient and by run, and each run's scores have an offset."""
+def scored_runs(rng, arms, patients, seeds, folds, kind, hospitals=False, calibration=0.1, cancer_only=False):
+    """Make equally good arms. Skill varies by arm and patient and by run, and each run's scores have an offset.
+
+    With `cancer_only`, skill shows in the scores of cancer alone.
+    """
     sizes = patient_sizes(rng, patients, kind)
     true = np.ceil(30 * sizes / sizes.mean()).astype(int)
     owners = np.concatenate([np.arange(patients).repeat(true), np.arange(patients).repeat(60)])
     truth, hardness = np.arange(len(owners)) < true.sum(), rng.normal(size=len(owners))
-    skill = 1.5 + 0.4 * rng.normal(size=patients) + 0.15 * luck(rng, kind, arms, patients)
+    skill = (1.5 + 0.4 * rng.normal(size=patients)) / (1 + cancer_only) + 0.15 * luck(rng, kind, arms, patients)
     skill += hospitals * np.linspace(-0.5, 0.5, folds)[np.arange(patients) % folds]
     rounds, tables = deal(rng, patients, seeds, folds, hospitals), {}
+    shown = 2 * truth if cancer_only else truth - 0.5
     for arm, seed in itertools.product(range(arms), range(1, seeds + 1)):
         rows = rounds[(seed - 1) // folds][owners] == seed
         by_run, offset = luck(rng, kind, 2) * (0.1, calibration)
-        score = (skill[arm, owners] + by_run) * (truth - 0.5) + hardness + offset + rng.normal(0, 0.3, len(owners))
+        score = (skill[arm, owners] + by_run) * shown + hardness + offset + rng.normal(0, 0.3, len(owners))
         columns = {"patient": owners, "truth": truth, "score": score, "decision": score > 0}
         tables[str(arm), seed] = pd.DataFrame({name: column[rows] for name, column in columns.items()})
     return Runs({str(arm): range(1, seeds + 1) for arm in range(arms)}, lambda *run: tables[run], folds=folds)
@@ -220,20 +252,21 @@ def scored_runs(rng, arms, patients, seeds, folds, kind, hospitals=False, calibr
 def scored_study(rng, arms, *design, **more):
     runs = scored_runs(rng, arms, *design, **more)
     found = runs.compare(PR_AUC, [(str(arm), "0") for arm in range(1, arms)]).values()
-    return np.array([(one.value, one.low, one.high) for one in found]).T
+    return np.array([(one.value, one.low, one.high, one.value**2) for one in found]).T
 
 
 def rates(study, first, most=0, seed=0):
     """Return the share of studies with any finding, and the median width over that for a known variance.
 
-    If the first studies come anywhere near the limit, there are more, so that chance does not decide.
+    A study gives differences, their intervals, and figures whose mean is their variance. If the first studies come
+    anywhere near the limit, there are more, so that chance does not decide.
     """
     rng = np.random.default_rng(seed)
     found = [study(rng) for _ in range(first)]
-    if np.mean([((low > 0) | (high < 0)).any() for _, low, high in found]) > 0.045:
+    if np.mean([((low > 0) | (high < 0)).any() for _, low, high, _ in found]) > 0.045:
         found += [study(rng) for _ in range(most - first)]
-    values, low, high = np.swapaxes(found, 0, 1)
-    known = 2 * special.ndtri(1 - 0.025 / values.shape[1]) * np.sqrt(np.mean(values**2, axis=0))
+    values, low, high, variances = np.swapaxes(found, 0, 1)
+    known = 2 * special.ndtri(1 - 0.025 / values.shape[1]) * np.sqrt(variances.mean(axis=0))
     return ((low > 0) | (high < 0)).any(axis=1).mean(), np.median((high - low) / known)
 
 
@@ -241,7 +274,7 @@ def widest(arms, seeds):
     return 1.4 if arms > 2 else 2 if seeds >= 5 else math.inf
 
 
-TOO_WIDE = [(9, 5, 3, 1), (9, 50, 3, 1), (9, 5, 3, 3), (9, 15, 7, 5), (9, 50, 10, 5)]  # mostly with uneven patients
+TOO_WIDE = [(9, 5, 3, 1)]  # with uneven patients, where all luck is that of single values
 DESIGNS = [
     (5, 3, 1),
     (50, 3, 1),
@@ -291,6 +324,7 @@ def test_so_they_are_in_every_design(arms, patients, seeds, folds):
         ((2, 5, 5, 1, "one large patient"), {}),
         ((2, 50, 5, 1, "heavy tails"), {}),
         ((2, 15, 5, 5, "one large patient"), {}),
+        ((2, 15, 5, 5, "one large patient"), {"cancer_only": True, "calibration": 0}),
         ((2, 15, 7, 5, "uneven patients"), {}),
         ((2, 40, 10, 5, "normal"), {"calibration": 0.7}),
         ((2, 15, 5, 5, "normal"), {"calibration": 0.7}),
@@ -303,7 +337,7 @@ def test_and_for_the_pr_auc_of_real_tables(design, more):
     false, width = rates(lambda rng: scored_study(rng, *design, **more), *((150, 600) if design[0] == 2 else (60, 300)))
     print(f"\n{design} {more}: {false:.1%} {width:.2f}")
     assert false <= 0.07
-    if design[4] == "one large patient" and width > widest(design[0], design[2]):
+    if design[4] == "one large patient" and not more and width > widest(design[0], design[2]):
         pytest.xfail(f"The intervals are {width:.2f} times as wide as for a known variance.")
     assert width <= widest(design[0], design[2])
 

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.threads import ahead
 from .estimates import FEWEST, MARGIN, Difference, Estimate, Lack, Metric, interval, more_needed, verdict
-from .jackknife import NOBODY, Floats, jackknife, pseudo_values, weights
+from .jackknife import NOBODY, Floats, jackknife, pseudo_values, shifted_by_run, weights
 from .noise import ALPHA, Design, Noise, holm_levels, pair_noises
 
 # %% ../../nbs/scoring/comparisons.ipynb #c05
@@ -26,10 +26,11 @@ Round = tuple[int, ...]  # its seeds
 
 @dataclass(frozen=True, eq=False)
 class _Measured:
-    """One arm's round: its jackknife table, and the seed that tested each patient."""
+    """One arm's round: its jackknife table, the seed that tested each patient and, under folds, the table by seed."""
 
     table: pd.DataFrame
     tested_by: Mapping[str, int]
+    by_run: pd.DataFrame | None = None
     _columns: dict[str, Floats] = field(default_factory=dict)
 
     def column(self, name: str) -> Floats:
@@ -38,27 +39,33 @@ class _Measured:
         return self._columns[name]
 
 
+def _round_values(arms: Sequence[_Measured], tested_by: Mapping[str, int], metric: Metric) -> tuple[Floats, Floats]:
+    """Return a round's pseudo-values with a row for each arm, and the patients' parts in each of `weights`."""
+    rows, columns = pd.Index([NOBODY, *tested_by]), [metric.name, *weights(arms[0].table, metric.name, metric.weight)]
+    places = [one.table.index.get_indexer(rows).clip(0) for one in arms]  # as in `aligned`
+    found = np.array([[one.column(name)[at] for name in columns] for one, at in zip(arms, places, strict=True)])
+    values, sums = pseudo_values(found[:, 0]), found[:, 1:].sum(axis=0)
+    seeds, runs = np.unique(list(tested_by.values()), return_inverse=True)
+    if len(seeds) > 1:
+        rows = pd.Index([NOBODY, *map(str, seeds)])
+        tables = [one.by_run for one in arms if one.by_run is not None]
+        by_run = np.array(
+            [table[metric.name].to_numpy(float)[table.index.get_indexer(rows).clip(0)] for table in tables]
+        )
+        if np.isfinite(by_run).all():  # it is not where one run tested all the cancer
+            values = shifted_by_run(values, runs, by_run)
+    return values, sums[:, :1] - sums[:, 1:]
+
+
 def _sample(rounds: Sequence[Sequence[_Measured]], metric: Metric) -> tuple[Floats, Design]:
     """Return the pseudo-values of some rounds, each measured for the same arms, with a row for each arm."""
-    values, parts, tested = [], [], []
-    for arms in rounds:
-        tested_by = {name: seed for one in arms for name, seed in one.tested_by.items()}
-        rows = pd.Index([NOBODY, *tested_by])
-        places = [one.table.index.get_indexer(rows).clip(0) for one in arms]  # as in `aligned`
-        values.append(
-            pseudo_values(np.array([one.column(metric.name)[at] for one, at in zip(arms, places, strict=True)]))
-        )
-        columns = weights(arms[0].table, metric.name, metric.weight)
-        sums = np.sum(
-            [[one.column(name)[at] for name in columns] for one, at in zip(arms, places, strict=True)], axis=0
-        )
-        parts.append(sums[:, :1] - sums[:, 1:])
-        tested.append(tested_by)
+    tested = [{name: seed for one in arms for name, seed in one.tested_by.items()} for arms in rounds]
+    values, parts = zip(*(_round_values(*each, metric) for each in zip(rounds, tested, strict=True)), strict=True)
     seeds, names = [seed for each in tested for seed in each.values()], [name for each in tested for name in each]
     runs, owners = (np.unique(labels, return_inverse=True)[1] for labels in (seeds, names))
-    held = np.array([np.bincount(owners, part) for part in np.hstack(parts)])
-    patients = int((held > 0).sum(axis=1).min())
-    return np.hstack(values), Design(runs=runs, owners=owners, weights=held[0], patients=patients)
+    patients = min(int((np.bincount(owners, part) > 0).sum()) for part in np.hstack(parts))
+    shares = np.hstack([part[0] * len(part[0]) / (part[0].sum() or 1) for part in parts])
+    return np.hstack(values), Design(runs=runs, owners=owners, weights=shares, patients=patients)
 
 
 def _alone(values: Floats, design: Design, metric: Metric, alpha: float = ALPHA) -> Estimate:
@@ -82,10 +89,11 @@ def over_patients(table: pd.DataFrame, metric: Metric) -> Estimate:
 # %% ../../nbs/scoring/comparisons.ipynb #c09
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """A study's finished runs. Each round is read and measured once, and only its jackknife table is kept.
+    """A study's finished runs. Each round is read once, and only its jackknife tables are kept.
 
     `scores(arm, seed)` gives a run's held-out rows, each with a `patient`. `measure` gets those of a round, with their
-    `seed`, and returns a jackknife table. `folds` is 1 for a fixed test set.
+    `seed`, and returns a jackknife table. Under folds it gets them again, with each run's patients as one `patient`.
+    `folds` is 1 for a fixed test set.
     """
 
     seeds: Mapping[str, Collection[int]]  # of each arm
@@ -97,13 +105,18 @@ class Runs:
     def _measure(self, job: tuple[str, Round]) -> _Measured:
         arm, seeds = job
         runs = {seed: self.scores(arm, seed).assign(seed=seed) for seed in seeds}
-        table = self.measure(pd.concat(runs.values(), ignore_index=True) if len(runs) > 1 else runs[seeds[0]])
+        rows = pd.concat(runs.values(), ignore_index=True) if len(runs) > 1 else runs[seeds[0]]
+        table = self.measure(rows)
         tested_by = dict.fromkeys(table.index[1:], seeds[0])
+        if len(runs) == 1:
+            return _Measured(table, tested_by)
         for seed in seeds[1:]:
             run = runs[seed]
             tested = run["patient"][run["split"] == "test"] if "split" in run else run["patient"]
             tested_by |= dict.fromkeys(tested.unique(), seed)
-        return _Measured(table, tested_by)
+        owners, names = rows["patient"].factorize()
+        testers = pd.Categorical([str(tested_by.get(name, seeds[0])) for name in names])
+        return _Measured(table, tested_by, self.measure(rows.assign(patient=testers[owners])))
 
     def _load(self, arms: Sequence[str], rounds: Sequence[Round]) -> list[list[_Measured]]:
         """Return each round's measurements of these arms."""

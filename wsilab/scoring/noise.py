@@ -80,7 +80,7 @@ class Design:
 
     runs: NDArray[np.intp]
     owners: NDArray[np.intp]
-    weights: Floats  # each patient's part in the metric, such as their regions with cancer
+    weights: Floats  # each value's part in the mean of the rounds, such as by its regions with cancer
     patients: int  # how many the metric rests on
 
     @cached_property
@@ -91,23 +91,26 @@ class Design:
     def covariances(self, values: Floats) -> Floats:
         """Return the covariances of the rows' means: by run, its floor, by patient, its floor, and single."""
         centred, count = values - values.mean(axis=1, keepdims=True), values.shape[1]
-        each = (self.weights / np.bincount(self.owners))[self.owners]
         found, residuals, free = [], centred, 1
         for groups in (self.runs, self.owners):
             sizes, sums = np.bincount(groups), np.array([np.bincount(groups, row) for row in centred])
             moved = sums / np.maximum(count - sizes, 1)  # how far the mean moves when a group is left out
-            found += [moved @ moved.T * (1 - 1 / len(sizes)), _without_largest(moved, np.bincount(groups, each))]
+            floor = _without_largest(moved, np.bincount(groups, self.weights))
+            found += [moved @ moved.T * (1 - 1 / len(sizes)), floor]
             residuals, free = residuals - (sums / sizes)[:, groups], free * (len(sizes) - 1)
-        if count < self.seeds * len(self.weights):  # folds
+        if count < self.seeds * (self.owners.max() + 1):  # folds
             residuals, free = centred, count - 1
         return np.array([*found, residuals @ residuals.T / (count * max(free, 1))])
 
     def noise(self, variances: Floats, pooled: int = 1) -> Noise:
         """Name five variances in the order of `covariances`."""
         by_run, run_floor, by_patient, patient_floor, single = np.maximum(variances, 0).tolist()
-        run_floor *= 1 - 1 / self.seeds  # the rest are one run fewer, which matters among three
-        counts = {"seeds": self.seeds, "patients": self.patients, "pooled": pooled}
-        return Noise(by_run=max(by_run, run_floor), by_patient=max(by_patient, patient_floor), single=single, **counts)
+        if pooled == 1:
+            by_run = max(by_run, run_floor * (1 - 1 / self.seeds))  # the rest are one run fewer
+            by_patient = max(by_patient, patient_floor)
+        return Noise(
+            by_run=by_run, by_patient=by_patient, single=single, seeds=self.seeds, patients=self.patients, pooled=pooled
+        )
 
 # %% ../../nbs/scoring/noise.ipynb #c12
 WILD_CHANCE = 0.02  # of setting an arm aside when all are alike
@@ -122,7 +125,7 @@ def _mean_pair(covariances: Floats, arms: Sequence[int]) -> Floats:
 
 def _tame_arms(covariances: Floats, design: Design) -> list[int]:
     """Return the arms that are not wild, which are most of them."""
-    even_patients = design.weights.sum() ** 2 / (design.weights**2).sum()  # Kish's effective number
+    even_patients = design.weights.sum() ** 2 / (np.bincount(design.owners, design.weights) ** 2).sum()  # Kish's number
     count, free = covariances.shape[1], max(min(design.seeds, even_patients) - 1, 1)
     tame = left = list(range(count))
     while len(left) > max(2, count // 2 + 1):
