@@ -11,6 +11,7 @@ HOMES = {
     **dict.fromkeys(["segment", "classify", "training", "compact_training", "fixed_cost", "learning"], "networks"),
     **dict.fromkeys(["formats", "many_slides", "huge_slide", "full_resolution", "many_runs"], "wide"),
     "widgets": "lab",
+    "coverage": "coverage",
 }
 
 if __name__ == "__main__":
