@@ -35,6 +35,6 @@ def untrained_model(plan, network):
     run = Run.start(plan, plan.arms[0], 1)
     lesson = replace(run.lessons[0], patches=run.lessons[0].patches[:1])
     history = pd.DataFrame({"seconds": [0], "waiting": [0]})
-    model = run._keep(lesson, Trained(network=network, history=history, damaged=()), history, {})
+    model = run._keep(lesson, Trained(network=network, history=history, damaged=()), history)
     run.finish_unscored()
     return model

@@ -7,6 +7,7 @@ from plans import joined, make_runs_here, planned
 from safetensors.numpy import save_file
 
 from wsilab import WsilabError, load_model, load_study
+from wsilab.studies.notebooks import plan_notebook
 
 CLASSIFY = {"preset": "quick", "task": "classify", "size": 32, "weights": "random", "frozen": True, "batch_size": 4}
 
@@ -139,3 +140,21 @@ def test_a_folders_positive_class_is_a_setting(cohort, tmp_path):
     assert planned(tmp_path / "patches", tmp_path / "out").study.classes.positive == "normal"
     with pytest.raises(WsilabError, match="they are for a folder of patches"):
         planned(cohort, tmp_path / "other", **CLASSIFY, positive="normal")
+
+
+def test_an_arm_whose_folders_are_deleted_is_dropped(cohort, tmp_path):
+    joined(cohort, tmp_path, **TINY)
+    joined(cohort, tmp_path, vary={"stain": [0.5]})
+    for name in ("balanced-seed-1", "stain=0.5-seed-1"):
+        (tmp_path / "runs" / name).mkdir(parents=True)
+    assert list(arms_of(planned(cohort, tmp_path))) == ["balanced", "stain=0.5"]
+    (tmp_path / "runs/stain=0.5-seed-1").rmdir()
+    assert list(arms_of(planned(cohort, tmp_path))) == ["balanced", "natural"]
+
+
+def test_a_notebook_joins_with_the_stored_preset_and_one_arm(cohort, tmp_path):
+    joined(cohort, tmp_path, **{**TINY, "preset": "standard"}, vary={"stain": [0, 0.5]})
+    parameters = {"cohort": cohort, "out": tmp_path, "seed": 2, "arm": "stain=0.5"}
+    assert arms_of(plan_notebook(parameters)) == {"stain=0.5": {"stain": 0.5}}
+    with pytest.raises(WsilabError, match="trains on balanced"):
+        plan_notebook({**parameters, "distribution": "natural"})

@@ -10,7 +10,7 @@ from plans import joined, make_runs_here
 from test_folds import NAMES, cohort_with
 
 from wsilab import WsilabError, load_model, load_study, train
-from wsilab.scoring.decisions import Rule
+from wsilab.scoring.decisions import Costs, Rule
 from wsilab.studies.evaluation import evaluate
 
 
@@ -53,6 +53,12 @@ def test_the_final_model_trains_on_all_but_the_test_split_and_says_what_it_rests
         table.iloc[[row]].to_csv(tmp_path / "one/slides.csv", index=False)
         with pytest.raises(WsilabError, match="would flatter it"):
             evaluate(model, tmp_path / "one", tmp_path / "leaky")
+
+    shutil.copytree(home, tmp_path / "priced")
+    Costs(misses=[("cancer", 1000)]).save(tmp_path / "priced/study/costs.json")
+    train(tmp_path / "priced/study", tmp_path / "final")
+    careful = load_model(tmp_path / "final/model.keras").card
+    assert careful.rule.threshold <= model.card.rule.threshold and "lowest cost" in careful.origin.threshold
 
     named = train(home / "study", tmp_path / "named", arm="total=6").card.origin
     assert (named.arm, named.same_scores_chose_arm) == ("total=6", False)

@@ -1,5 +1,6 @@
 """Who is tested, and when."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from making import TINY, blobs, noise, options, write_cohort, write_png, wsilab
@@ -113,3 +114,17 @@ def test_patches_of_unknown_patients_keep_their_folders_splits(tmp_path):
     assert patches_of(plan, "validation")["file"].str.startswith("train/").tolist() == [True] * 12
     with pytest.raises(WsilabError, match="cannot be dealt into folds"):
         planned(tmp_path / "in", tmp_path / "out", folds=3)
+
+
+@pytest.mark.parametrize("barren", range(4))
+def test_a_patient_without_a_window_is_never_all_that_a_classifier_holds_out(tmp_path, barren):
+    specks = np.where(blobs(128, 128, 0, (0, 1, 2), 2) == 0, 9, blobs(128, 128, 0, (0, 1, 2), 8)).astype(np.uint8)
+    masks = {f"s{n}": specks if n == barren else blobs(128, 128, n, (0, 1, 2), 32) for n in range(4)}
+    cohort = write_cohort(tmp_path, masks)
+    assert set(planned(cohort, tmp_path / "out", "classifier", size=32).study.patches) == {
+        "train",
+        "validation",
+        "test",
+    }
+    plan = planned(cohort, tmp_path / "out", task="classify", preset="quick", size=32, batch_size=2)
+    assert all(len(patches_of(plan, role, seed)) for seed in plan.seeds for role in ("validation", "test"))

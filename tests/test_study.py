@@ -45,7 +45,7 @@ def test_the_notebook_has_each_setting_as_a_parameter():
     defaults = {}
     exec(cell.source, {}, defaults)
     assert set(defaults) == set(PARAMETERS["study"])
-    assert {name for name, value in defaults.items() if value is not None} == {"out", "preset", "seed"}
+    assert {name for name, value in defaults.items() if value is not None} == {"out", "seed"}
 
 
 def test_a_study_leaves_its_documented_files(home):

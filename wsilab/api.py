@@ -43,7 +43,8 @@ def _opened(model: "Model | PathLike", precision: str | None, mpp: float | None)
     return loaded.with_options(precision or loaded.precision, mpp)
 
 
-def _folder(path: PathLike) -> Path:
+def _folder(path: "PathLike | Results[Any]") -> Path:
+    path = path if isinstance(path, str | os.PathLike) else getattr(path, "folder", path)
     if not isinstance(path, str | os.PathLike):
         raise WsilabError(f"Expected the path of a folder, not a {type(path).__name__}.")
     if (folder := Path(path).expanduser()).is_file():
@@ -97,8 +98,8 @@ def classify(source: "Cohort | PathLike", out: PathLike, **settings: Any) -> "Re
     from wsilab.studies.arms import read_request
     from wsilab.studies.runner import make_runs
 
-    for cause in make_runs(source, _folder(out), read_request(settings, "classifier")).values():
-        raise WsilabError(cause)
+    if failures := make_runs(source, _folder(out), read_request(settings, "classifier")):
+        raise WsilabError(*failures.values())
     return report(out)
 
 
@@ -109,14 +110,13 @@ def train(
 
     `source` is a study or its folder, whose recommended or named `arm` is trained; or a cohort or folder of patches.
     """
-    from wsilab.cohorts.cohort import Cohort
     from wsilab.cohorts.outputs import STUDY_FILE
     from wsilab.studies.final import train_arm, train_on_everyone
     from wsilab.studies.results import Results, load_study
 
     source = source.folder if isinstance(source, Results) else source
     given = {name: value for name, value in settings.items() if value is not None}
-    if not isinstance(source, Cohort) and (Path(source).expanduser() / STUDY_FILE).exists():
+    if isinstance(source, str | os.PathLike) and (Path(source).expanduser() / STUDY_FILE).exists():
         return train_arm(load_study(source), _folder(out), arm, given)
     if arm:
         raise WsilabError(f"An arm belongs to a study, and {source} is none. Give its settings instead.")
@@ -200,7 +200,7 @@ def predict(
 
 
 def costs(
-    folders: PathLike | Iterable[PathLike],
+    folders: "PathLike | Results[Any] | Iterable[PathLike]",
     *,
     misses: Mapping[str, float] | None = None,
     false_alarms: Mapping[str, float] | None = None,
@@ -211,15 +211,21 @@ def costs(
 
     Prices are by class, or for `mistakes` by true and called class. `save` names a new file for the cheapest model.
     """
+    from wsilab.core.typed import validated
     from wsilab.scoring.decisions import Costs
     from wsilab.studies import costing
 
-    given = [_folder(one) for one in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
-    prices = Costs(
-        misses=list((misses or {}).items()),
-        false_alarms=list((false_alarms or {}).items()),
-        mistakes=[(*classes, cost) for classes, cost in (mistakes or {}).items()],
+    given = (
+        list(map(_folder, folders))
+        if isinstance(folders, Iterable) and not isinstance(folders, str)
+        else [_folder(folders)]
     )
+    listed_prices = {
+        "misses": list((misses or {}).items()),
+        "false_alarms": list((false_alarms or {}).items()),
+        "mistakes": [(*classes, cost) for classes, cost in (mistakes or {}).items()],
+    }
+    prices = validated(Costs, listed_prices, "The request", "price")
     priced = costing.price(given, prices)
     if save:
         print(f"Saved the model of {costing.save_cheapest(priced, Path(save).expanduser())} with its rule as {save}.")

@@ -149,9 +149,9 @@ def _show(finding: str, folder: Path) -> None:
 
 
 def _given(file: Path | None, pairs: Sequence[tuple[str, str]], **options: Any) -> dict[str, Any]:
-    from wsilab.core.typed import read_yaml
+    from wsilab.core.typed import read_yaml, setting_name
 
-    typed = {name.lower().replace("-", "_"): None if value in ("None", "null") else value for name, value in pairs}
+    typed = {setting_name(name): None if value in ("None", "null") else value for name, value in pairs}
     if len(typed) < len(pairs):
         raise WsilabError("A setting is given twice with -p. For several distributions, repeat --distribution.")
     given = {**(read_yaml(file) if file else {}), **typed, **{name: value for name, value in options.items() if value}}
@@ -198,7 +198,9 @@ def study(
     dry_run: bool,
 ) -> None:
     """Train each arm with each seed, and report which detects cancer best."""
-    varied = {name.lower().replace("-", "_"): values for name, values in vary or ()}
+    from wsilab.core.typed import setting_name
+
+    varied = {setting_name(name): values for name, values in vary or ()}
     if len(varied) < len(vary or ()):
         raise WsilabError("A setting is given twice with --vary. List its values once, as in --vary stain 0,0.2.")
     given = _given(file, pairs or (), preset=preset, seeds=seeds, sweep=sweep, vary=varied, by=by)

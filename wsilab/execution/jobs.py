@@ -110,8 +110,8 @@ def run_jobs(jobs: Mapping[str, Job], places: Places, status: Status) -> dict[st
 
 def run_job(job: Job) -> None:
     """Do one job on this machine, and raise the cause if it fails."""
-    for cause in run_jobs({"run": job}, local_places(1), Status(["run"])).values():
-        raise WsilabError(cause)
+    if failures := run_jobs({"run": job}, local_places(1), Status(["run"])):
+        raise WsilabError(failures["run"])
 
 # %% ../../nbs/execution/jobs.ipynb #c10
 SEND_WARNINGS = "import warnings, wsilab.core.progress; warnings.showwarning = wsilab.core.progress.show_warning"

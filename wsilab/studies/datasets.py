@@ -30,6 +30,8 @@ def draw_dataset(
         raise WsilabError(unknown_name("split", split, SPLITS))
     if not isinstance(seed, Integral) or seed < 0:
         raise WsilabError(f"`seed` is {seed!r}. It must be a whole number, 0 or more.")
+    if given.get("task") not in (None, "segment"):
+        raise WsilabError("A dataset has a class for each pixel. For a classifier's patches, use `wsilab extract`.")
     settings = {
         "folds": 0,
         "precision": "float32",

@@ -7,6 +7,7 @@ __all__ = ['train_on_everyone', 'train_arm']
 
 # %% ../../nbs/studies/final.ipynb #c02
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from .costing import COSTS_FILE
 from .planning import Given, join_study
 from .preview import preview
 from .results import Results
-from .store import Study
+from .store import MODEL_FILE, Study
 
 if TYPE_CHECKING:
     from wsilab.inference.model import Model
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 def train_on_everyone(
     data: Given, out: Path, given: Mapping[str, Any], card: Mapping[str, Any] | None = None
 ) -> "Model":
-    """Train one model with the `given` settings, as `out`/model.keras, unless that has been done."""
+    """Train one model with the `given` settings in `out`, unless that has been done. Put `card` on it."""
     plan = join_study(data, read_request(given, "model"), out)
     print(preview(plan), end="\n\n", flush=True)
 
@@ -38,7 +39,10 @@ def train_on_everyone(
     from wsilab.studies.run import Run
 
     run = Run.start(plan, plan.arms[0], plan.seeds[0])
-    model = run.train(card=card or {"origin": Origin()})
+    trained = run.train()
+    model = replace(trained, card=trained.card.model_copy(update={"origin": Origin(), "rule": Rule(), **(card or {})}))
+    if model.card.model_dump_json() != trained.card.model_dump_json():  # the study may have gained seeds or prices
+        model.save(run.folder / MODEL_FILE)
     run.finish_unscored()
     return model
 

@@ -9,6 +9,7 @@ __all__ = ['PARAMETERS', 'read_parameters', 'plan_notebook', 'lab_notebook']
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..core.machine import own_process
 from .arms import UNUSED, Kind, Request
 from .plan import Plan
 from .planning import join_study
-from .store import TASKS
+from .store import TASKS, Study, read_work
 from ..tasks.settings import ClassifySettings
 
 # %% ../../nbs/studies/notebooks.ipynb #c04
@@ -36,7 +37,7 @@ PARAMETERS = {
 
 def _from_papermill(namespace: Mapping[str, Any]) -> str:
     """Return the cell that papermill added, if it did."""
-    return ["", *(cell for cell in namespace.get("In", ()) if cell.startswith("# Parameters\n"))][-1]
+    return next((cell for cell in reversed(namespace.get("In", ())) if cell.startswith("# Parameters\n")), "")
 
 
 def read_parameters(namespace: Mapping[str, Any], kind: Kind = "study") -> Request:
@@ -44,7 +45,9 @@ def read_parameters(namespace: Mapping[str, Any], kind: Kind = "study") -> Reque
     known = PARAMETERS[kind]
     names = re.findall(r"^(?!papermill |PAPERMILL_)([^\s=]+) = ", _from_papermill(namespace), re.MULTILINE)
     refuse("The run", [unknown_name("parameter", name, known) for name in names if name not in known])
-    given = {name: namespace[name] for name in known[2:] if namespace.get(name) is not None}
+    given = {
+        name: namespace[name] for name in known if name not in ("cohort", "out") and namespace.get(name) is not None
+    }
     if kind != "study":
         return Request(kind=kind, settings=given)
     seed, arm, distribution = (given.pop(name, None) for name in ("seed", "arm", "distribution"))
@@ -55,13 +58,16 @@ def read_parameters(namespace: Mapping[str, Any], kind: Kind = "study") -> Reque
         distributions=() if distribution is None else (distribution,),
         stored_arm="" if arm is None else str(arm),
         seeds=(int(seed),),
-        room_for_usual=True,
+        one_run=True,
     )
 
 
 def plan_notebook(namespace: Mapping[str, Any], kind: Kind = "study") -> Plan:
     """Join the study that a lab notebook's parameters ask for. The plan has one arm and one seed."""
     request, out = read_parameters(namespace, kind), Path(str(namespace["out"])).expanduser()
+    stored = read_work(out)
+    preset = stored.settings.preset if isinstance(stored, Study) else "quick"
+    request = replace(request, settings={"preset": preset, **request.settings})
     plan = join_study(demo_cohort() if namespace["cohort"] is None else str(namespace["cohort"]), request, out)
     # Under papermill nobody else uses this kernel, unless its output is being run again in JupyterLab.
     is_alone = _from_papermill(namespace) and "JPY_SESSION_NAME" not in os.environ

@@ -62,7 +62,7 @@ class Plan:
     @property
     def first_round(self) -> range:
         """The seeds by which the total is settled."""
-        return range(1, self.study.round + 1)
+        return range(1, self.study.fold_count + 1)
 
     def _key(self, arm: Arm, seed: int) -> tuple[Source, int]:
         """Return what a run's windows and their roles depend on."""
@@ -149,42 +149,43 @@ class Plan:
         cut = self.quota(arm, seed).cut
         return cut_patients(self.annotated(arm, seed)[cut.name], cut, self.study.classes, seed) if cut else []
 
+    def _capped(self, arm: Arm, seed: int, own_seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return a classifier's patches to train and to validate on: of each class, no more than `max_per_class`."""
+        task, training, validation = (
+            self.task(arm),
+            self.patches(arm, seed, "train"),
+            self.patches(arm, seed, "validation"),
+        )
+        most, learnt = task.settings.max_per_class, task.classes(self.source(arm), training)
+        validation = validation[validation["class"].isin(learnt)]
+        return subsample(training, most, own_seed), subsample(validation, max(1, most // 5), own_seed)
+
+    def _drawn(self, arm: Arm, seed: int, own_seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return the patches of an arm's quota, and the sample on which all arms of the seed validate."""
+        classes, quota, losing = self.study.classes, self.quota(arm, seed), self.cut_patients(arm, seed)
+        drawn = draw(self.patches(arm, seed, "train"), quota, classes, own_seed, losing)
+        if quota.cut:
+            drawn = without_annotation(drawn, quota.cut.name, classes, losing)
+        if first := self._validating(arm, len(drawn)):
+            return drawn[first:], drawn[:first]
+        validation, some = self.patches(arm, seed, "validation"), math.ceil(HELD_OUT * self.study.settings.total)
+        return drawn, validation.sample(min(len(validation), some), random_state=0)
+
     def lessons(self, arm: Arm, seed: int) -> list[Lesson]:
         """Return what each network of a run trains on."""
-        task, source, classes = self.task(arm), self.source(arm), self.study.classes
-        training, all_validation = (self.patches(arm, seed, role) for role in ("train", "validation"))
-        learnt, quota, losing, lessons = (
-            task.classes(source, training),
-            self.quota(arm, seed),
-            self.cut_patients(arm, seed),
-            [],
-        )
+        task, source, lessons = self.task(arm), self.source(arm), []
+        sample = self._capped if self.study.kind == "classifier" else self._drawn
         for number, own_seed in enumerate(task.network_seeds(seed), 1):
-            if self.study.kind == "classifier":
-                most = task.settings.max_per_class
-                patches = subsample(training, most, own_seed)
-                validation = subsample(
-                    all_validation[all_validation["class"].isin(learnt)], max(1, most // 5), own_seed
-                )
-            else:
-                drawn = draw(training, quota, classes, own_seed, losing)
-                if quota.cut:
-                    drawn = without_annotation(drawn, quota.cut.name, classes, losing)
-                first, some = self._validating(arm, len(drawn)), math.ceil(HELD_OUT * self.study.settings.total)
-                patches = drawn[first:]
-                validation = (
-                    drawn[:first] if first else all_validation.sample(min(len(all_validation), some), random_state=0)
-                )
-            lessons.append(
-                Lesson(
-                    source=source,
-                    classes=learnt,
-                    patches=patches,
-                    validation=validation,
-                    all_validation=all_validation,
-                    steps=self.steps(arm, seed),
-                    seed=own_seed,
-                    number=number,
-                )
+            patches, validation = sample(arm, seed, own_seed)
+            lesson = Lesson(
+                source=source,
+                classes=task.classes(source, self.patches(arm, seed, "train")),
+                patches=patches,
+                validation=validation,
+                all_validation=self.patches(arm, seed, "validation"),
+                steps=self.steps(arm, seed),
+                seed=own_seed,
+                number=number,
             )
+            lessons.append(lesson)
         return lessons

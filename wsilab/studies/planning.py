@@ -24,10 +24,11 @@ from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.files import claimed_by_another, fingerprint, locked, relative
 from ..execution.provenance import PROVENANCE_FILE
 from ..labels.classes import Classes
+from ..patches.sampling import distribution_name
 from ..patches.sources import Source, folder_source, is_patch_folder
 from . import upgrades
 from .arms import UNUSED, Arm, Kind, Request, asked_arms, distribution_arm, run_name, usual_distributions
-from .founding import contents, found_study, new_settings, with_rounds
+from .founding import found_study, new_settings, window_summary, with_rounds
 from .plan import Plan, Windows
 from .splits import table_column
 from wsilab.studies.store import (
@@ -52,6 +53,10 @@ def open_data(given: Given, check: bool = True) -> Data:
     """Open a cohort or a folder of patches. If `check`, refuse a cohort with the problems of all its slides."""
     if isinstance(given, Source):
         return given
+    if not isinstance(given, Cohort | str | os.PathLike):
+        raise WsilabError(
+            f"Expected a cohort, or the path of one or of a folder of patches, not a {type(given).__name__}."
+        )
     if not isinstance(given, Cohort) and is_patch_folder(path := Path(given).expanduser()):
         return folder_source(path)
     if not len(cohort := checked_cohort(given) if check else as_cohort(given)):
@@ -82,25 +87,38 @@ def _with_named_roles(windows: Windows, given: Mapping[str, Any], stored: Study 
     return Windows(replace(data, roles=Classes.of(data.classes, positive, background)))
 
 
-def _arms(request: Request, settings: Settings, classes: Classes, stored: Study | None) -> list[Arm]:
-    """Return the arms that are asked for. If none is, those are the stored ones, or else the usual distributions."""
-    known = {name: Arm(name, changes) for name, changes in stored.arms.items()} if stored else {}
-    if request.stored_arm and not known:
+def _stored_arm(request: Request, stored: Study | None) -> Arm:
+    if not stored:
         raise WsilabError("`arm` names an arm that `wsilab study` has stored in `out`, and there is none.")
+    if request.stored_arm not in stored.arms:
+        raise WsilabError(unknown_name("arm", request.stored_arm, stored.arms))
+    arm = Arm(request.stored_arm, stored.arms[request.stored_arm])
+    own = stored.settings_of(arm).distribution
+    if any(distribution_name(given, stored.classes) != own for given in request.distributions):
+        raise WsilabError(f"The arm {arm.name} trains on {own}. Give either `arm` or another `distribution`.")
+    return arm
+
+
+def _arms(request: Request, settings: Settings, classes: Classes, stored: Study | None, out: Path) -> list[Arm]:
+    """Return the arms that are asked for. If none is, those are the usual distributions.
+
+    But a study that has run other kinds of arm carries on with all that still have a folder.
+    """
     if request.stored_arm:
-        if request.stored_arm not in known:
-            raise WsilabError(unknown_name("arm", request.stored_arm, known))
-        return [known[request.stored_arm]]
+        return [_stored_arm(request, stored)]
     if arms := asked_arms(request, settings, classes):
         return arms
     if request.kind == "classifier":
         return [Arm("classifier", {})]
     usual = [distribution_arm(name) for name in usual_distributions(settings, classes)]
-    if request.room_for_usual:
-        return usual[:1]
     if request.kind == "model":
-        return list(known.values()) or usual[:1]
-    return usual if all(arm == distribution_arm(name) for name, arm in known.items()) else list(known.values())
+        return [stored.reference] if stored else usual[:1]
+    if request.one_run or not stored:
+        return usual[:1] if request.one_run else usual
+    known = [Arm(name, changes) for name, changes in stored.arms.items()]
+    folders = {path.name.rpartition("-seed-")[0] for path in out.glob("runs/*-seed-*/")}
+    kept = [arm for arm in known if run_name(arm.name, 0).rpartition("-seed-")[0] in folders] or known
+    return usual if all(arm == distribution_arm(arm.name) for arm in kept) else kept
 
 
 def _with_arms(study: Study, arms: Sequence[Arm], out: Path) -> Study:
@@ -147,9 +165,9 @@ def _changed_data(stored: Study, data: Data) -> Iterator[str]:
             yield f"This version of wsilab resamples {listed(resampled)} with a sharper filter."
 
 
-def _check_contents(stored: Study, windows: Windows, out: Path) -> None:
+def _check_windows(stored: Study, windows: Windows, out: Path) -> None:
     """Refuse a study whose windows are not what they were, though its settings and slides are."""
-    now = contents(Plan(study=stored, windows=windows, out=out, arms=(), seeds=()), stored.reference)
+    now = window_summary(Plan(study=stored, windows=windows, out=out, arms=(), seeds=()), stored.reference)
     counted = {role: counts for role, counts in stored.patches.items() if any(counts.values())}
     if now["windows"] != stored.windows:
         before, after = (pd.DataFrame(counts).sum(axis=1) for counts in (counted, now["patches"]))
@@ -174,7 +192,7 @@ def _join(stored: Study, windows: Windows, given: Mapping[str, Any], out: Path) 
         lacking = {"settings": settings, "splits": splits, "scale": source.scale, "classes": data.roles}
         stored = stored.model_copy(update=lacking)
     refuse_changes(out, stored.kind, [*_changed_settings(stored.settings, given), *_changed_data(stored, data)])
-    _check_contents(stored, windows, out)
+    _check_windows(stored, windows, out)
     found = {"cohort": relative(data.path, out), "generated": data.generated, "slides": slide_facts(data)}
     return stored.model_copy(update=found)
 
@@ -185,7 +203,7 @@ _USUAL_SEEDS = {"standard": 5, "quick": 3, "paper": 10}
 def _seeds(request: Request, study: Study) -> tuple[int, ...]:
     if study.kind != "study":
         return (getattr(study.settings, "seed", 1),)
-    usual = math.ceil(_USUAL_SEEDS[study.settings.preset] / study.round) * study.round
+    usual = math.ceil(_USUAL_SEEDS[study.settings.preset] / study.fold_count) * study.fold_count
     return request.seeds or tuple(range(1, usual + 1))
 
 
@@ -214,21 +232,20 @@ def plan_study(
     given: Given | Windows, request: Request, out: Path, bfloat16: bool | None = None, check: bool = True
 ) -> Plan:
     """Plan the work in `out`, without writing there. `bfloat16` says whether it suits machines other than this one."""
-    stored, unused = _stored(out, request.kind), [name for name in request.settings if name in UNUSED[request.kind]]
+    stored = _stored(out, request.kind)
+    unused = [name for name in request.settings if name in UNUSED[request.kind]]
     refuse("The request", [f"`{name}` is no setting of a {request.kind}." for name in unused])
     files = dict(stored.files) if stored else {}
     asked = _by_content(request.settings, files, out)
     windows = _with_named_roles(given if isinstance(given, Windows) else Windows(open_data(given)), asked, stored)
     stored = _join(stored, windows, asked, out) if stored else None
     settings = stored.settings if stored else new_settings(windows.data, request.kind, asked, bfloat16)
-    arms = _arms(request, settings, windows.data.roles, stored)
+    arms = _arms(request, settings, windows.data.roles, stored, out)
     arms = [replace(arm, changes=_by_content(arm.changes, files, out)) for arm in arms]
     study = _with_arms(stored or found_study(windows, request, settings, arms, out), arms, out)
-    by, seeds = (
-        dict.fromkeys([*study.by, *(table_column(study.slides, name) for name in request.by)]),
-        _seeds(request, study),
-    )
-    study = with_rounds(study, windows.data, seeds).model_copy(update={"files": files, "by": tuple(by)})
+    by = dict.fromkeys([*study.by, *(table_column(study.slides, name) for name in request.by)])
+    seeds = _seeds(request, study)
+    study = with_rounds(study, windows, arms, seeds).model_copy(update={"files": files, "by": tuple(by)})
     plan = Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=seeds, joined=stored is not None)
     if check:
         _check(plan)

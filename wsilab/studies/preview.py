@@ -91,11 +91,11 @@ def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
 def untested_note(study: Study, seeds: Sequence[int]) -> list[str]:
     """Say who has not been tested, if these seeds leave a round of folds unfinished."""
     notes = []
-    for first in sorted({seed - (seed - 1) % study.round for seed in seeds} if study.folds else ()):
-        if lacking := [seed for seed in range(first, first + study.round) if seed not in seeds]:
+    for first in sorted({seed - (seed - 1) % study.fold_count for seed in seeds} if study.folds else ()):
+        if lacking := [seed for seed in range(first, first + study.fold_count) if seed not in seeds]:
             patients = {study.slides[name].patient for seed in lacking for name in study.split(seed).slides("test")}
             notes.append(
-                f"The round of seeds {first} to {first + study.round - 1} is unfinished, so these patients are "
+                f"The round of seeds {first} to {first + study.fold_count - 1} is unfinished, so these patients are "
                 f"untested in it: {listed(sorted(patients))}."
             )
     return notes
@@ -106,7 +106,7 @@ def _folds_line(plan: Plan) -> list[str]:
     if not study.folds:
         return []
     by = f", one for each `{study.settings.folds}`" if isinstance(study.settings.folds, str) else ""
-    return [f"The seeds go round {study.round} folds{by}, so {study.round} seeds test every patient once."]
+    return [f"The seeds go round {study.fold_count} folds{by}, so {study.fold_count} seeds test every patient once."]
 
 
 def preview(plan: Plan) -> str:

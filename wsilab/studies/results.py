@@ -87,7 +87,7 @@ class Results(Generic[Facts]):
     @property
     def folds(self) -> int:
         """How many runs it takes to test every patient once. With one test set, that is 1."""
-        return self.facts.round if isinstance(self.facts, Study) else 1
+        return self.facts.fold_count if isinstance(self.facts, Study) else 1
 
     @cached_property
     def runs(self) -> pd.DataFrame:

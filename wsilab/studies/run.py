@@ -7,7 +7,7 @@ __all__ = ['Run']
 
 # %% ../../nbs/studies/run.ipynb #c02
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -103,8 +103,8 @@ class Run:
         weights = self.plan.study.weights_file(self.plan.out, task.settings.weights)
         return replace(task, settings=task.settings.changed({"weights": weights}))
 
-    def train(self, watch: Watch = None, card: Mapping[str, Any] | None = None) -> Model:
-        """Train and save the model, with any further fields on its `card`; or load it, if that has been done."""
+    def train(self, watch: Watch = None) -> Model:
+        """Train and save the model; or load it, if that has been done."""
         if is_trained(self.folder):
             return load_model(self.folder / MODEL_FILE)
         task, histories, best = self.task, [], None
@@ -116,9 +116,9 @@ class Run:
             if best is None or _whole_loss(trained) < _whole_loss(best[1]):
                 best = lesson, trained
         assert best is not None
-        return self._keep(*best, pd.concat(histories), card or {})
+        return self._keep(*best, pd.concat(histories))
 
-    def _keep(self, lesson: Lesson, trained: Trained, history: pd.DataFrame, more: Mapping[str, Any]) -> Model:
+    def _keep(self, lesson: Lesson, trained: Trained, history: pd.DataFrame) -> Model:
         plan, source, split = self.plan, lesson.source, self.plan.study.split(self.seed)
         training, validation = plan.patches(self.arm, self.seed, "train"), lesson.all_validation
         roles = plan.study.classes
@@ -133,7 +133,6 @@ class Run:
             validated_on=source.seen(validation, split.slides("validation")),
             generated=source.generated,
             **plan.task(self.arm).card(source, lesson.classes, plan.study.grid),
-            **more,
         )
         patches = lesson.patches
         if plan.study.kind == "classifier":  # which lists every window

@@ -33,12 +33,14 @@ def _is_done(notebook: str, folder: Path) -> bool:
     return read_result(folder) is not None and not (folder / f"{notebook}.running.ipynb").exists()
 
 
-def _execute(notebook: str, folder: Path, parameters: Mapping[str, Any], link: Link) -> None:
+def _execute(notebook: str, identity: str, folder: Path, parameters: Mapping[str, Any], link: Link) -> None:
     """A job: run a lab notebook on `folder`, unless that is done or in other hands."""
     running = folder / f"{notebook}.running.ipynb"
     with locked(folder / ".runner.lock", patience=0):
         if claimed_by_another(folder):
             raise BusyError(f"Another process is working in {folder}.")
+        if (result := read_result(folder)) and result.study != identity:
+            raise WsilabError(f"Another command has just used {folder} with other settings. Choose another folder.")
         if _is_done(notebook, folder):
             return
         try:
@@ -76,7 +78,7 @@ def _jobs(plan: Plan) -> dict[str, Job]:
             print(f"{name}: already done" if study.kind == "study" else "This classifier is already trained.")
         else:
             folder.mkdir(parents=True, exist_ok=True)
-            jobs[name] = partial(_execute, notebook, folder, _parameters(plan, arm, seed))
+            jobs[name] = partial(_execute, notebook, study.identity, folder, _parameters(plan, arm, seed))
     return jobs
 
 

@@ -7,7 +7,7 @@ __all__ = ['FOLD_COLUMN', 'MOST_FOLDS', 'table_column', 'usual_folds', 'Splitter
 
 # %% ../../nbs/studies/splits.ipynb #c02
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +53,7 @@ class Splitter:
     slides: Mapping[str, SlideFacts]
     method: str = "search"
     validating: bool = True  # whether patients are held out for validation
+    barren: Collection[str] = ()  # the slides on which there is nothing to score
 
     @cached_property
     def _owners(self) -> pd.Series:
@@ -77,6 +78,10 @@ class Splitter:
         with_cancer = pd.Series({name: one.has_cancer for name, one in self.slides.items()}).groupby(self._owners).any()
         return counts.assign(patients=1, with_cancer=with_cancer)
 
+    @cached_property
+    def _scorable(self) -> pd.Index:
+        return pd.Index(self._owners.drop(list(self.barren)).unique()).sort_values()
+
     def _hold_out(self, sets: pd.Series, wanted: list[str], fold: str = "") -> Split:
         if (sets == "train").sum() <= len(wanted):
             roles = " and ".join(wanted) or "test"
@@ -85,7 +90,10 @@ class Splitter:
         # The search takes the test patients first, so that they are the same with and without validation.
         for names in [wanted] if self.method == "greedy" and wanted else [[name] for name in wanted]:
             with warnings.catch_warnings(action="ignore"):  # a plan's notes speak of sets that lack a class
-                sets = hold_out_patients(self._counts, sets, names, self.method)
+                moved = hold_out_patients(self._counts, sets, names, self.method)
+                if not set(names) <= set(moved[self._scorable]):  # only then do the tasks part ways
+                    moved = hold_out_patients(self._counts.loc[self._scorable], sets, names, self.method)
+            sets = moved
         return Split(self._owners.map(sets).to_dict(), fold)
 
     def fixed(self, needs_test: bool = True) -> Split:
@@ -122,6 +130,16 @@ class Splitter:
             )
         return folds.first()
 
+    def _deal(self, patients: pd.Index, count: int, round_number: int) -> pd.Series:
+        """Deal patients into folds. If one fold would have nothing to score, the others are dealt again."""
+        dealt, scorable = (
+            deal_folds(self._counts.loc[patients], count, round_number),
+            patients.intersection(self._scorable),
+        )
+        if dealt[scorable].nunique() < count <= len(scorable):
+            dealt.update(deal_folds(self._counts.loc[scorable], count, round_number))
+        return (dealt + 1).astype(str)
+
     def folds(self, folds: int | str, round_number: int) -> list[Split]:
         """Return the splits of one round, in which every patient but a given test split is tested once."""
         if not self.slides:
@@ -130,7 +148,7 @@ class Splitter:
         if isinstance(folds, str):
             dealt = self._folds_in(table_column(self.slides, folds), patients)
         elif 2 <= folds <= len(patients):
-            dealt = (deal_folds(self._counts.loc[patients], folds, round_number) + 1).astype(str)
+            dealt = self._deal(patients, folds, round_number)
         else:
             raise WsilabError(
                 f"`folds` is {folds}. Give 2 to {len(patients)}, a column of the table, or 0 for one test set."

@@ -184,7 +184,7 @@ class Study(Work):
         return self.folds[seed] if self.folds else Split(self.splits)
 
     @property
-    def round(self) -> int:
+    def fold_count(self) -> int:
         """How many seeds it takes to test every patient once. With one test set, that is 1."""
         return len({split.fold for split in self.folds.values()}) or 1
 
@@ -274,21 +274,11 @@ def is_trained(folder: Path) -> bool:
     return (folder / MODEL_FILE).exists()
 
 # %% ../../nbs/studies/store.ipynb #c11
-_OUTPUTS = (
-    *(
-        "runs",
-        "report.html",
-        "figures",
-        "runs.csv",
-        "differences.csv",
-        "verdicts.json",
-        "by-slide.csv",
-        "by-patient.csv",
-        "by-group.csv",
-    ),
-    *(MODEL_FILE, "classify.ipynb", "history.csv", "patches.parquet", "provenance.json", RESULT_FILE),
-    *(SCORES_FILE, SCORING_FILE, LESIONS_FILE, "metrics.json", "mistakes.npz", "maps", DETECTIONS, HEADED_DETECTIONS),
-)
+_REPORTS = ("report.html", "figures", "runs.csv", "differences.csv", "verdicts.json", "metrics.json", "mistakes.npz")
+_BREAKDOWNS = ("by-slide.csv", "by-patient.csv", "by-group.csv")
+_TRAINING = ("runs", MODEL_FILE, "classify.ipynb", "history.csv", "patches.parquet", "provenance.json", RESULT_FILE)
+_SCORES = (SCORES_FILE, SCORING_FILE, LESIONS_FILE, "maps", DETECTIONS, HEADED_DETECTIONS)
+_OUTPUTS = _REPORTS + _BREAKDOWNS + _TRAINING + _SCORES
 
 
 def own_work(out: Path, kind: Kind | Literal["evaluation"]) -> Work | None:

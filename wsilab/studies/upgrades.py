@@ -31,13 +31,13 @@ _PAPER = Classes.of(PAPER_CLASSES)
 def study(old: Values) -> Values:
     """Upgrade a `study.json`. Its arms were distributions, and it did not list them."""
     settings = old["settings"]
-    even = "1:1:1" if settings["preset"] == "paper" else "balanced"
+    usual = ("1:1:1", "7:1:1") if settings["preset"] == "paper" else ("balanced", "natural")
     return old | {
         "task": "segment",
         "classes": _PAPER,
         "identity": digest({name: old[name] for name in ("settings", "slides", "splits")}),
-        "settings": settings | {"task": "segment", "distribution": even},
-        "arms": {even: {"distribution": even}},
+        "settings": settings | {"task": "segment", "distribution": usual[0]},
+        "arms": {name: {"distribution": name} for name in usual},
         "scale": {"mpp": old["mpp"], "downsample": settings["downsample"]},
         "region": settings["size"] // 2,
     }

@@ -163,16 +163,21 @@ class Classify(Task[ClassifySettings]):
             )
         return learnt
 
+    def barren(self, source: Source) -> list[str]:
+        """Name the slides that give no window."""
+        giving = set(source.patches["slide"].unique())
+        return [labelled.name for labelled in source.cohort or () if labelled.name not in giving]
+
     def notes(self, source: Source) -> Iterator[str]:
         """Say which slides give nothing, and what a folder of patches does not tell."""
         yield from source.notes
-        patches, giving = source.patches, set(source.patches["slide"].unique())
+        patches = source.patches
         if source.cohort:
-            if barren := [name for name in source.cohort.slides if name not in giving]:
+            if barren := self.barren(source):
                 yield f"No annotated area fills half a window on {listed(barren)}."
         elif (patches["patient"] == "").any():
             yield "The folders do not say whose each patch is. The figures hold only if the splits share no patient."
-        elif (patches["slide_fingerprint"] == "").any() and patches["patient"].nunique() == len(giving):
+        elif (patches["slide_fingerprint"] == "").any() and patches["patient"].nunique() == patches["slide"].nunique():
             yield "Each slide's folder is taken to be a patient of its own."
 
     @property
@@ -210,32 +215,28 @@ class Classify(Task[ClassifySettings]):
         from wsilab.networks.resnet import read_weights
 
         source, classes = lesson.source, lesson.classes
-        encoder, examples = (
-            Encoder(read_weights(self.settings.weights), lesson.seed),
-            source.examples(source.patches, source.classes),
-        )
-        features, stored = encoder.features(
-            examples, digest(table_digest(source.patches.reset_index()), source.size, asdict(source.scale))
-        )
+        encoder = Encoder(read_weights(self.settings.weights), lesson.seed)
+        slides = [labelled.cache_key() for labelled in source.cohort or ()]
+        key = digest(table_digest(source.patches.reset_index()), source.size, asdict(source.scale), slides)
+        all_features, all_targets = encoder.features(source.examples(source.patches, source.classes), key)
 
-        def of(patches: pd.DataFrame) -> tuple[Any, Any]:
-            rows, targets = (
-                source.patches.index.get_indexer(patches.index),
-                pd.Index(classes).get_indexer(patches["class"]),
-            )
-            return features[rows], np.where(stored[rows] == UNKNOWN, UNKNOWN, targets).astype(np.uint8)
+        def features_and_targets(patches: pd.DataFrame) -> tuple[Any, Any]:
+            rows = source.patches.index.get_indexer(patches.index)
+            targets = pd.Index(classes).get_indexer(patches["class"])
+            return all_features[rows], np.where(all_targets[rows] == UNKNOWN, UNKNOWN, targets).astype(np.uint8)
 
-        weights, held_out = (
-            self.class_weights(patches, classes) for patches in (lesson.patches, lesson.all_validation)
-        )
-        training = of(lesson.patches)
+        features, targets = features_and_targets(lesson.patches)
         head, history = fit_head(
-            *training, *of(lesson.all_validation), len(classes), weights, held_out_weights=held_out
+            features,
+            targets,
+            *features_and_targets(lesson.all_validation),
+            len(classes),
+            self.class_weights(lesson.patches, classes),
+            held_out_weights=self.class_weights(lesson.all_validation, classes),
         )
         history = history.assign(network=lesson.number, whole_validation_loss=history["validation_loss"].min())
-        return Trained(
-            network=encoder.with_head(head), history=history, damaged=np.flatnonzero(training[1] == UNKNOWN).tolist()
-        )
+        damaged = np.flatnonzero(targets == UNKNOWN).tolist()
+        return Trained(network=encoder.with_head(head), history=history, damaged=damaged)
 
     def card(self, source: Source, classes: Sequence[str], grid: ScoringGrid) -> dict[str, Any]:
         """Say that it answers for whole patches, and whether it knows glass."""

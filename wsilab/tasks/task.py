@@ -120,6 +120,10 @@ class Task(ABC, Generic[Own]):
         """Return the classes that a network learns from these patches."""
         return source.classes
 
+    def barren(self, source: Source) -> list[str]:
+        """Name the slides on which there is nothing to score."""
+        return []
+
     def notes(self, source: Source) -> Iterator[str]:
         """Yield what a plan and a report must say of the windows."""
         yield from source.notes

@@ -60,11 +60,11 @@ def plot_slide(slide: Slide, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_classes(numbers: ClassMap, downsample: float = 1, ax: Axes | None = None, classes: Classes = _PAPER) -> Axes:
+def plot_classes(classes: ClassMap, downsample: float = 1, ax: Axes | None = None, roles: Classes = _PAPER) -> Axes:
     """Draw a map of class numbers. Where it must shrink, the positive class is kept."""
-    cell, positive = math.ceil(max(numbers.shape) / _SIDE), classes.number(classes.positive)
-    cells = numbers[::cell, ::cell] if positive is None else pooled_classes(numbers, cell, positive)
-    return plot_pixels(classes.colour_table[cells], downsample * cell, ax)
+    cell, positive = math.ceil(max(classes.shape) / _SIDE), roles.number(roles.positive)
+    cells = classes[::cell, ::cell] if positive is None else pooled_classes(classes, cell, positive)
+    return plot_pixels(roles.colour_table[cells], downsample * cell, ax)
 
 
 def add_legend(figure: Figure, classes: Classes | Sequence[str] = _PAPER, unknown: str = "unknown") -> None:

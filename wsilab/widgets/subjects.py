@@ -100,8 +100,8 @@ def _rounds(results: Results[Work]) -> dict[str, list[str]]:
         return {"model": ["."]}
     rounds = dict[str, list[str]]()
     for folder, run in results.finished.items():
-        first = run.seed - (run.seed - 1) % study.round
-        seeds = f"seeds {first} to {first + study.round - 1}" if study.folds else f"seed {run.seed}"
+        first = run.seed - (run.seed - 1) % study.fold_count
+        seeds = f"seeds {first} to {first + study.fold_count - 1}" if study.folds else f"seed {run.seed}"
         rounds.setdefault(f"{run.arm.name}, {seeds}", []).append(folder)
     return rounds
 
