@@ -58,6 +58,7 @@ def test_what_is_not_given_is_what_was_stored(cohort, tmp_path):
         ({"task": "detect"}, "no task 'detect'"),
         ({"task": "classify", "max_per_class": 5}, "no setting of a study"),
         ({"task": "classify", "frozen": True, "loss": "focal"}, "leave out `loss`"),
+        ({"task": "classify", "frozen": True, "vary": {"stain": [0, 1]}}, "would make no difference"),
         ({"by": "site"}, "no column 'site'"),
     ],
 )
@@ -158,3 +159,8 @@ def test_a_notebook_joins_with_the_stored_preset_and_one_arm(cohort, tmp_path):
     assert arms_of(plan_notebook(parameters)) == {"stain=0.5": {"stain": 0.5}}
     with pytest.raises(WsilabError, match="trains on balanced"):
         plan_notebook({**parameters, "distribution": "natural"})
+
+
+def test_more_seeds_go_to_the_studys_own_distributions(cohort, tmp_path):
+    joined(cohort, tmp_path, **TINY, distribution=["2:1:1", "natural"])
+    assert list(arms_of(planned(cohort, tmp_path, seeds=6))) == ["2:1:1", "natural"]

@@ -154,14 +154,15 @@ def test_an_extraction_remembers_the_roles(pair, tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "cap", "counts", "scarce"),
     [
-        ([100, 300, 1000, 1000], None, [100, 100, 100, 100], ""),  # the positive class is never scarce
+        ([100, 300, 1000, 1000], None, [100, 300, 300, 300], "a"),
         ([1000, 200, 1000, 1000], None, [200, 200, 200, 200], ""),  # over a quarter of 3,200
         ([1000, 190, 1000, 1000], None, [1000, 190, 1000, 1000], "b"),
         ([1000, 190, 1000, 1000], 3000, [190, 190, 190, 190], ""),
         ([1000, 12, 10, 1000], None, [1000, 12, 10, 1000], "cb"),
         ([1000, 0, 600, 1000], 100, [600, 0, 600, 600], "b"),
-        ([1000, 5, 5, 5], None, [5, 5, 5, 5], ""),  # two categories stay balanced
-        ([1000, 5], None, [5, 5], ""),
+        ([1000, 40, 40, 40], None, [40, 40, 40, 40], ""),  # two categories stay balanced
+        ([40, 1000], None, [40, 40], ""),
+        ([1000, 5], None, [1000, 5], "b"),  # unless that leaves too few to train on
     ],
 )
 def test_balanced_lets_scarce_categories_fall_short(sizes, cap, counts, scarce):
@@ -178,8 +179,8 @@ def test_any_total_up_to_the_limit_is_filled_as_evenly_as_can_be(sizes, part):
     mix = Mix.of("balanced", available, classes, mixed_as_positive=True)
     quota = mix.quota(total := round(part * mix.limit()[0]))
     even = [count for name, count in quota.counts.items() if name not in quota.scarce]
-    assert (quota.total, len(even) >= 2, max(even) - min(even) <= 1) == (total, True, True)
-    assert all(name != "a" and quota.counts[name] == available[name] <= min(even) for name in quota.scarce)
+    assert (quota.total, len(even) >= 2 or sorted(sizes)[-2] < 32, max(even) - min(even) <= 1) == (total, True, True)
+    assert all(quota.counts[name] == available[name] <= min(even) for name in quota.scarce)
     if total <= len(sizes) * min(sizes):
         typed = Mix.of(":".join("1" * len(sizes)), available, classes, mixed_as_positive=True)
         assert quota.counts == typed.quota(total).counts

@@ -64,6 +64,10 @@ def test_the_final_model_trains_on_all_but_the_test_split_and_says_what_it_rests
     assert (named.arm, named.same_scores_chose_arm) == ("total=6", False)
     changed = train(home / "study", tmp_path / "changed", total=9).card
     assert (changed.rule, math.isnan(changed.origin.estimate)) == (Rule(), True)
+    with (tmp_path / "priced/cohort/cohort.yaml").open("a") as file:
+        file.write("positive: normal\n")
+    other = train(tmp_path / "priced/study", tmp_path / "other").card
+    assert (other.positive, other.rule, math.isnan(other.origin.estimate)) == ("normal", Rule(), True)
     assert "Did you mean 'total=6'" in wsilab("train", home / "study", "--out", tmp_path / "x", "--arm", "total=7").err
     assert "from other work" in wsilab("train", home / "study", "--out", home / "study").err
 

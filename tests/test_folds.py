@@ -61,12 +61,14 @@ def test_a_given_test_split_is_kept_or_under_folds_never_used(tmp_path):
 
 
 def test_a_fold_column_is_obeyed_and_any_other_can_be_named(tmp_path):
-    cohort = cohort_with(tmp_path, Fold=[10] * 4 + [2] * 4 + [1] * 4, Site=["Oslo"] * 5 + ["oslo"] + ["Lund"] * 6)
+    cohort = cohort_with(
+        tmp_path, Fold=[10] * 4 + [2] * 4 + [1, 1, "1.0", "01"], Site=["St Ann"] * 5 + ["st\xa0 ann"] + ["Lund"] * 6
+    )
     assert folds_of(planned(cohort, tmp_path / "out", **TINY)) == [NAMES[8:], NAMES[4:8], NAMES[:4]]
     plan = joined(cohort, tmp_path / "out", **TINY, folds="SITE")
     assert folds_of(plan) == [NAMES[6:], NAMES[:6]] * 2
-    assert [plan.study.split(seed).fold for seed in (1, 2)] == ["Lund", "Oslo"]
-    cohort_with(tmp_path, Site=["Oslo"] * 4 + ["Lund"] * 8)
+    assert [plan.study.split(seed).fold for seed in (1, 2)] == ["Lund", "St Ann"]
+    cohort_with(tmp_path, Site=["St Ann"] * 4 + ["Lund"] * 8)
     with pytest.raises(WsilabError, match="`site` of s04, s05 changed"):
         joined(cohort, tmp_path / "out")
 
@@ -76,6 +78,7 @@ def test_a_fold_column_is_obeyed_and_any_other_can_be_named(tmp_path):
     [
         ({}, 1, "Give 2 to 12"),
         ({}, 13, "Give 2 to 12"),
+        ({}, "patient", "a column of your own"),
         ({}, "site", "no column 'site'"),
         ({"site": "a"}, "sit", "Did you mean 'site'"),
         ({"site": "a"}, "site", "makes 1: a"),

@@ -65,6 +65,12 @@ class Classes:
         )
 
     @property
+    def positive_word(self) -> str:
+        """The positive class, as a sentence names it."""
+        name = self.positive or "cancer"
+        return f"class {name}" if name.isdecimal() else name
+
+    @property
     def categories(self) -> tuple[str, ...]:
         """The kinds of patch: one for each class, and `mixed`."""
         return (*self.names, MIXED)

@@ -157,7 +157,8 @@ def train(
         history.append({"epoch": epoch + 1, "loss": mean, "validation_loss": held_out, **spent})
         if state:
             _save(state, network, best, history, examples.damaged)
-        announce(f"{label}: loss {mean:.3f}, validation loss {held_out:.3f}", "training", done(epoch + 1))
+        validated = "" if math.isnan(held_out) else f", validation loss {held_out:.3f}"
+        announce(f"{label}: loss {mean:.3f}{validated}", "training", done(epoch + 1))
         if watch:
             watch(pd.DataFrame(history))
     if best:

@@ -122,11 +122,14 @@ class Quota:
         return ":".join(f"{round(count / least, 1):g}" for count in self.counts.values())
 
 
-def _scarce(pools: Mapping[str, int], positive: str | None, cap: int | None) -> tuple[str, ...]:
+_FEWEST_OF_TWO = 32
+
+
+def _scarce(pools: Mapping[str, int], cap: int | None) -> tuple[str, ...]:
     """Return the fewest categories, rarest first, that must fall short for a quarter of the largest total."""
-    rarest = sorted(pools, key=lambda name: (pools[name], name != positive))
-    most = min(len(rarest) - 2, rarest.index(positive) if positive else len(rarest))
+    rarest = sorted(pools, key=lambda name: pools[name])
     sizes = [pools[name] for name in rarest]
+    most = len(sizes) - (1 if sizes[-2:][0] < _FEWEST_OF_TWO else 2)
     totals = [sum(sizes[:short]) + sizes[short] * (len(sizes) - short) for short in range(max(most, 0) + 1)]
     allowed = min(totals[-1], cap or totals[-1])
     return tuple(rarest[: next(short for short, total in enumerate(totals) if 4 * total >= allowed)])
@@ -172,7 +175,7 @@ class Mix:
             mixed_as_positive=pooled,
             times={classes.background: times} if classes.background and times != 1 else {},
             cut=cut,
-            scarce=_scarce(pools, classes.positive, cap) if base == "balanced" else (),
+            scarce=_scarce(pools, cap) if base == "balanced" else (),
         )
 
     def limit(self) -> tuple[int, str]:

@@ -169,10 +169,16 @@ class Analysis:
         rows = [(run.seed, run.arm.name, run.validation_metrics[self.metric]) for run in self.results.finished.values()]
         return pd.DataFrame(rows).pivot(index=0, columns=1, values=2)
 
-    @property
+    @cached_property
     def recommended_on(self) -> str:
-        """Whose scores choose the recommended arm: "validation" or "test"."""
-        return "validation" if self.results.validates and self.results.folds == 1 else "test"
+        """Whose scores choose the recommended arm: "validation", unless the test scores must or clearly disagree."""
+        if not self.results.validates or self.results.folds > 1:
+            return "test"
+        if len(self.uncut) > 1 and (merits := self._shared.mean()).count():
+            found = self.compare(self.metric, self.pairs)
+            if merits.idxmax() in {pair[0] if one.sign < 0 else pair[1] for pair, one in found.items() if one.sign}:
+                return "test"
+        return "validation"
 
     @cached_property
     def recommended(self) -> str | None:

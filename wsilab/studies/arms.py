@@ -38,6 +38,7 @@ SHARED = (
     "positive",
     "background",
 )
+_NOT_WHEN_FROZEN = ("epochs", "batch_size", "learning_rate", "schedule", "turns", "stain", "precision")
 UNUSED: dict[Kind, tuple[str, ...]] = {
     "study": ("max_per_class", "seed"),
     "classifier": ("task", "distribution", "total", "max_total", "folds", "metric", "margin"),
@@ -143,6 +144,8 @@ def _checked(name: str, changes: Mapping[str, Any], settings: Settings, classes:
     if "distribution" in changes:
         changes = {**changes, "distribution": distribution_name(changes["distribution"], classes)}
     own = settings.changed(changes, f"The arm '{name}'")
+    if getattr(own, "frozen", False) and (idle := [f"`{key}`" for key in changes if key in _NOT_WHEN_FROZEN]):
+        raise WsilabError(f"The arm '{name}' is `frozen`, so {listed(idle)} would make no difference to it.")
     return {key: getattr(own, key) for key in changes}
 
 

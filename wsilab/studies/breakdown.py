@@ -28,7 +28,7 @@ from ..scoring.metrics import overlaps, ratio
 from ..scoring.noise import ALPHA
 from .analysis import Analysis, with_overlaps
 from .results import Results, load_study
-from .splits import table_column
+from .splits import cell_key, table_column
 from .store import TASKS, Study
 
 # %% ../../nbs/studies/breakdown.ipynb #c05
@@ -85,11 +85,11 @@ BLANK = "(blank)"
 
 
 def groups_of(results: Results[Study], column: str) -> dict[str, list[str]]:
-    """Return the tested slides in each group of a column. Letter case does not count, and blanks are a group."""
+    """Return the tested slides in each group of a column. Case and spacing do not count, and blanks are a group."""
     spellings, groups = dict[str, str](), dict[str, list[str]]()
     for name in results.tested:
         cell = results.facts.slides[name].columns.get(column, "").strip() or BLANK
-        groups.setdefault(spellings.setdefault(cell.casefold(), cell), []).append(name)
+        groups.setdefault(spellings.setdefault(cell_key(cell), cell), []).append(name)
     return dict(sorted(groups.items(), key=lambda item: (item[0] == BLANK, item[0].casefold())))
 
 

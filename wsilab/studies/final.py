@@ -19,7 +19,8 @@ from ..scoring.metrics import METRICS
 from .analysis import Analysis
 from .arms import UNUSED, read_request
 from .costing import COSTS_FILE
-from .planning import Given, join_study
+from .plan import Windows
+from .planning import Given, changed_data, join_study, open_data, with_named_roles
 from .preview import preview
 from .results import Results
 from .store import MODEL_FILE, Study
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/studies/final.ipynb #c03
 def train_on_everyone(
-    data: Given, out: Path, given: Mapping[str, Any], card: Mapping[str, Any] | None = None
+    data: Given | Windows, out: Path, given: Mapping[str, Any], card: Mapping[str, Any] | None = None
 ) -> "Model":
     """Train one model with the `given` settings in `out`, unless that has been done. Put `card` on it."""
     plan = join_study(data, read_request(given, "model"), out)
@@ -62,7 +63,7 @@ def _threshold(results: Results[Study], arm: str) -> tuple[Rule, str]:
 
 
 def train_arm(results: Results[Study], out: Path, arm: str | None, given: Mapping[str, Any]) -> "Model":
-    """Train a study's recommended arm, or a named one. With other `given` settings, its figures do not apply."""
+    """Train a study's recommended arm, or a named one. With other settings or slides, its figures do not apply."""
     study, analysis = results.facts, Analysis(results)
     if not results.finished:
         raise WsilabError(f"No run in {results.folder} has finished, so there is no arm to train.")
@@ -85,7 +86,14 @@ def train_arm(results: Results[Study], out: Path, arm: str | None, given: Mappin
     from wsilab.inference.model import Origin
 
     card: dict[str, Any] = {"origin": Origin(arm=name)}
-    if studied.changed(given) == studied:
+    windows = with_named_roles(Windows(open_data(data)), given, study)
+    changes = [
+        *changed_data(study, windows.data),
+        *(["The settings differ."] if studied.changed(given) != studied else []),
+    ]
+    if changes:
+        print("The study's estimate and threshold do not apply to this model.", *changes, end="\n\n")
+    else:
         estimate, (rule, chosen_by) = analysis.mean(name, analysis.metric), _threshold(results, name)
         origin = Origin(
             arm=name,
@@ -97,4 +105,4 @@ def train_arm(results: Results[Study], out: Path, arm: str | None, given: Mappin
             threshold=chosen_by,
         )
         card = {"origin": origin, "rule": rule}
-    return train_on_everyone(data, out, {**settings, **given}, card)
+    return train_on_everyone(windows, out, {**settings, **given}, card)

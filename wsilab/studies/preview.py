@@ -46,7 +46,8 @@ def arms_table(study: Study, runs: Mapping[str, Sequence[tuple[Quota, int, int]]
         if study.task == "segment":
             row.setdefault("mixed", f"as {study.classes.positive}" if first.mixed_as_positive else "0")
         row["total"] = _spread([quota.total for quota in quotas])
-        rows.append(row | {"cancer patients": _spread(patients), "steps": _spread(steps)})
+        row[f"{study.classes.positive_word} patients"] = _spread(patients)
+        rows.append(row if getattr(study.settings, "frozen", False) else row | {"steps": _spread(steps)})
     return pd.DataFrame(rows)
 
 
@@ -65,13 +66,13 @@ def patches_table(study: Study) -> pd.DataFrame:
 def cautions(study: Study, quotas: Mapping[str, Quota]) -> Iterator[str]:
     """Yield what a user should know before trusting the study, or spending days on it."""
     positive, said = study.classes.positive or "", set[tuple[object, ...]]()
-    word = f"class {positive}" if positive.isdecimal() else positive
+    word = study.classes.positive_word
     for name, quota in quotas.items():
         if quota.distribution != quota.base or (quota.distribution, quota.scarce) in said:
             continue
         said.add((quota.distribution, quota.scarce))
         if quota.scarce:
-            scarce = listed(f"'{own}' ({quota.counts[own]:,})" for own in quota.scarce)
+            scarce = listed(f"'{own}'" for own in quota.scarce)
             yield f"There are too few patches of {scarce} to balance, so {name} takes them all and balances the rest."
         cancer = quota.counts[positive] + quota.counts.get("mixed", 0)
         if cancer < FEW_CANCER_PATCHES or cancer < FEW_CANCER_SHARE * quota.total:
@@ -105,8 +106,12 @@ def _folds_line(plan: Plan) -> list[str]:
     study = plan.study
     if not study.folds:
         return []
-    by = f", one for each `{study.settings.folds}`" if isinstance(study.settings.folds, str) else ""
-    return [f"The seeds go round {study.fold_count} folds{by}, so {study.fold_count} seeds test every patient once."]
+    lines = [f"The seeds go round {study.fold_count} folds, so {study.fold_count} seeds test every patient once."]
+    if isinstance(study.settings.folds, str):
+        splits = map(study.split, plan.first_round)
+        sizes = (f"{split.fold} ({len(split.slides('test'))})" for split in splits)
+        lines.append(f"The folds are by `{study.settings.folds}`, with so many slides: {listed(sizes)}.")
+    return lines
 
 
 def preview(plan: Plan) -> str:
@@ -129,7 +134,10 @@ def preview(plan: Plan) -> str:
         drawn = {(arm.name, seed): _drawn(plan, arm, seed) for seed in plan.seeds for arm in plan.arms}
         runs = {arm.name: [drawn[arm.name, seed] for seed in plan.seeds] for arm in plan.arms}
         lines += [arms_table(study, runs).to_string(index=False), ""]
-        quotas = {name: own[0][0] for name, own in runs.items()}
+        positive = study.classes.positive or ""
+        quotas = {
+            name: min((run[0] for run in own), key=lambda one: one.counts[positive]) for name, own in runs.items()
+        }
         limits = {arm.name: plan.limit(arm) for arm in plan.arms if not quotas[arm.name].cut}
         if full := [name for name, (most, _) in limits.items() if most == study.settings.total]:
             lines.append(

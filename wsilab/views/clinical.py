@@ -23,7 +23,7 @@ from ..studies.store import Study, Work
 from .page import Page
 from .plots import arm_colours
 from .sections import spread_over
-from .wording import counted, mean_and_sd, positive_name
+from .wording import counted, mean_and_sd
 
 # %% ../../nbs/views/clinical.ipynb #c04
 _METASTASES = {"macro": "macrometastases", "micro": "micrometastases", "isolated": "clusters of isolated cells"}
@@ -51,7 +51,7 @@ def fully_annotated(results: Results[Work]) -> list[str]:
 
 def clinical_round(results: Results[Work], runs: Round) -> ClinicalRound:
     """Work out the figures of one round."""
-    full, facts, positive = set(fully_annotated(results)), results.facts.slides, positive_name(results.facts.classes)
+    full, facts, positive = set(fully_annotated(results)), results.facts.slides, results.facts.classes.positive_word
     scored, parts = dict[str, SlideScoring](), []
     for run in runs:
         names = [name for name in results.held_out("test", run) if name in full]
@@ -109,7 +109,7 @@ def _plot_reliability(results: Results[Work], ax: Axes) -> pd.DataFrame:
         points = {"x": score, "y": share, "regions": counts["regions"]}
         tables.append(pd.DataFrame({"curve": "reliability", "name": arm, **points}))
     ax.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
-    unit, positive = "region" if results.facts.task == "segment" else "patch", positive_name(results.facts.classes)
+    unit, positive = "region" if results.facts.task == "segment" else "patch", results.facts.classes.positive_word
     ax.set(xlabel=f"score of a {unit}", ylabel=f"share that hold {positive}", title="Reliability")
     ax.legend()
     return pd.concat(tables)
@@ -126,7 +126,7 @@ def _left_out(results: Results[Work], figures: pd.DataFrame) -> Iterator[str]:
     elif full and "FROC score" not in figures:
         yield "FROC is left out: there is no lesion larger than isolated cells."
     if full and "ROC AUC of slides" not in figures:
-        positive = positive_name(results.facts.classes)
+        positive = results.facts.classes.positive_word
         yield f"The slides' ROC AUC is left out: it needs test slides both with and without {positive}."
 
 
@@ -154,7 +154,7 @@ def show_clinical(page: Page, results: Results[Work], featured: Results[Work]) -
         caption = (
             f"On {counted(max(one.slides for one in each), 'test slide')}. The FROC score is the mean share of lesions "
             "found at 0.25 to 8 false positives a slide, as in CAMELYON16. By size, a lesion is found if any of it "
-            f"is called {positive_name(results.facts.classes)}. ± is over {spread_over(results)}."
+            f"is called {results.facts.classes.positive_word}. ± is over {spread_over(results)}."
         )
         page.table("clinical", rounds[["arm", "seed"]].join(figures), caption, shown.reset_index())
     if "FROC score" not in figures:

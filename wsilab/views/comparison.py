@@ -27,7 +27,7 @@ from .finding import words_of
 from .page import Page
 from .plots import arm_colours, plot_metrics, plot_shares, summarise
 from .sections import spread_over
-from .wording import gap_sentence, mean_and_sd, metric_name, number, positive_name, span
+from .wording import gap_sentence, mean_and_sd, metric_name, number, span
 
 # %% ../../nbs/views/comparison.ipynb #c04
 def _means(results: Results[Work], metrics: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -54,7 +54,7 @@ def show_metrics(page: Page, results: Results[Study], featured: Results[Study]) 
     figure, ax = plt.subplots(figsize=(9, 3))
     plot_metrics(bars, arm_colours(list(featured.arms)), ax)
     how = "region, with each pixel taking" if is_segmenting else "patch, with each taking"
-    caption = f"Detection of {positive_name(results.facts.classes)} by {how} its most probable class."
+    caption = f"Detection of {results.facts.classes.positive_word} by {how} its most probable class."
     page.figure("metrics", figure, bars, f"{caption}{_spread(results)} Arms are in order of rising precision.")
     summary, shown = _means(results, results.metrics)
     counting = "Dice counts pixels; the others count regions." if is_segmenting else "All count patches."
@@ -117,7 +117,7 @@ def show_groups(page: Page, analysis: Analysis) -> None:
     for place, column in enumerate(study.by, 1):
         tables.append(table := by_group(analysis, column))
         shown = table[["group", "patients", "positive_patients", "arm", "value"]]
-        shown = shown.rename(columns={"positive_patients": f"with {positive_name(study.classes)}", "value": name})
+        shown = shown.rename(columns={"positive_patients": f"with {study.classes.positive_word}", "value": name})
         caption = f"Mean {name} in each group. This is exploratory: the study was not planned to decide within groups."
         if analysis.pairs:
             compared = table["against"] != ""
@@ -168,9 +168,8 @@ def show_patches(page: Page, results: Results[Study]) -> None:
     study = results.facts
     drawn = {arm: [(run.quota, run.steps, run.cancer_patients) for run in runs] for arm, runs in results.arms.items()}
     arms, order = arms_table(study, drawn), listed(study.classes.names)
-    shown = arms.rename(columns={"cancer patients": f"patients with {positive_name(study.classes)}"})
     caption = f"The patches that each run drew, before any cut of annotation. A ratio's classes are {order}."
-    page.table("arms", arms, caption, shown)
+    page.table("arms", arms, caption)
     page.table("patches", patches_table(study), "Patches by category. Only those of training patients are drawn.")
 
 

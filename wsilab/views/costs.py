@@ -20,7 +20,7 @@ from ..studies.costing import COSTS_FILE, cost_jackknife, price_run
 from ..studies.results import Results
 from ..studies.store import Study
 from .page import Page
-from .wording import number, positive_name, with_interval
+from .wording import number, with_interval
 
 # %% ../../nbs/views/costs.ipynb #c03
 _BY_RULE = Metric("cost", highest=math.inf, lower_is_better=True)
@@ -54,9 +54,7 @@ def show_study_costs(page: Page, analysis: Analysis) -> None:
         return _show_prices(page, "prices", costs, classes.names)
     how = "Each run has the threshold that costs least on its validation patients."
     if not results.validates:
-        how = (
-            f"With no validation patients with {positive_name(classes)}, a threshold takes scores to be probabilities."
-        )
+        how = f"With no validation patients with {classes.positive_word}, a threshold takes scores to be probabilities."
     miss, alarm = costs.of_regions(classes.positive or "")
     caption = f"The mean cost of 1,000 regions, where a miss costs {miss:g} and a false alarm {alarm:g}. {how}"
     page.table("costs", table.reset_index(), caption)

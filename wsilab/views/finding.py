@@ -19,7 +19,7 @@ from ..scoring.metrics import MEASURED, METRICS
 from ..studies.analysis import FEW_ARMS, Analysis
 from ..studies.results import Results, as_study
 from ..studies.store import Work
-from .wording import Words, counted, gap_sentence, number, positive_name, span, with_interval
+from .wording import Words, counted, gap_sentence, number, span, with_interval
 
 # %% ../../nbs/views/finding.ipynb #c04
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def words_of(analysis: Analysis) -> Words:
     return Words(
         metric=METRICS[analysis.metric],
         margin=analysis.margin,
-        positive=positive_name(study.classes),
+        positive=study.classes.positive_word,
         unit="region" if study.task == "segment" else "patch",
         kind="mix" if analysis.are_mixes else "arm",
         knows_patients=bool(study.slides),
@@ -94,6 +94,9 @@ def among_few(found: Found, words: Words) -> Finding:
         detail.append(f"Of the {len(arms) - 1} other {words.kinds}, {rival} is the hardest to tell from {best}.")
     if beaten and lead.verdict != "better":
         detail.append(f"Clearly worse than {best}: {listed(beaten)}.")
+    clear = [f"{arm} than {other}" for (arm, other), one in both.items() if one.sign > 0 and best not in (arm, other)]
+    if clear:
+        detail.append(f"Clearly better too: {listed(clear)}.")
     if aside:
         detail.append(f"Set aside, with too few runs in which {words.metric} is defined: {listed(aside)}.")
     if lead.verdict == "better":
@@ -207,7 +210,7 @@ def study_finding(analysis: Analysis) -> Finding:
 
 # %% ../../nbs/views/finding.ipynb #c14
 def _evaluation_finding(results: Results[Work]) -> Finding:
-    table, positive = jackknife(results.scores(columns=("patient", *MEASURED))), positive_name(results.facts.classes)
+    table, positive = jackknife(results.scores(columns=("patient", *MEASURED))), results.facts.classes.positive_word
     found = {name: over_patients(table, Metric(name)) for name in METRICS}
     headline = listed(f"{METRICS[name]} {number(found[name].value)}" for name in ("pr_auc", "precision", "recall"))
     each, patients = (

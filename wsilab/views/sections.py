@@ -23,7 +23,7 @@ from .classes import MISTAKES, mistake_titles, plot_confusion
 from .page import GENERATED, Page
 from .pictures import add_legend, picture_grid, plot_classes, plot_pixels, plot_region, plot_slide
 from .plots import arm_colours, plot_curves
-from .wording import counted, positive_name
+from .wording import counted
 
 # %% ../../nbs/views/sections.ipynb #c03
 def scored_on(results: Results[Work]) -> str:
@@ -39,7 +39,7 @@ def scored_on(results: Results[Work]) -> str:
     )
     return (
         f"Scored on {counted(len(slides), 'test slide')} of {counted(patients, 'patient')}, "
-        f"{with_cancer} with {positive_name(work.classes)}, in {squares}.{folds}"
+        f"{with_cancer} with {work.classes.positive_word}, in {squares}.{folds}"
     )
 
 
@@ -134,7 +134,7 @@ def _telling_slides(results: Results[Work], rounds: pd.DataFrame) -> dict[str, s
         for name, run in testers.items()
         if facts[name].has_cancer
     }
-    worst, positive = false.idxmax() if false.any() else None, positive_name(results.facts.classes)
+    worst, positive = false.idxmax() if false.any() else None, results.facts.classes.positive_word
     free = [name for name in testers if facts[name].complete and not facts[name].has_cancer]
     smallest = "smallest metastasis" if positive == "cancer" else "smallest lesion"
     return {
@@ -146,7 +146,7 @@ def _telling_slides(results: Results[Work], rounds: pd.DataFrame) -> dict[str, s
 
 def show_slides(page: Page, results: Results[Work]) -> None:
     """Show slide, truth and each arm's prediction for three telling test slides."""
-    rounds, classes, positive = _shown_rounds(results), results.facts.classes, positive_name(results.facts.classes)
+    rounds, classes, positive = _shown_rounds(results), results.facts.classes, results.facts.classes.positive_word
     telling, testers = _telling_slides(results, rounds), [_testers(results, runs) for runs in rounds["runs"]]
     found = {why: name for why, name in telling.items() if name}
     if len(found) < len(telling):
@@ -208,7 +208,7 @@ def show_false_positives(page: Page, results: Results[Work], columns: int = 6) -
         figure,
         pd.concat(rows),
         "The most confident false positives, each slide's worst first. "
-        f"The framed region holds no labelled {positive_name(work.classes)}.",
+        f"The framed region holds no labelled {work.classes.positive_word}.",
     )
 
 # %% ../../nbs/views/sections.ipynb #c07
