@@ -18,7 +18,7 @@ def joined(data, out, kind="study", **given):
     return join_study(data, read_request(given, kind), out)
 
 
-def patches_of(plan, role=None, seed=1):
+def patches_of(plan, role="", seed=1):
     return plan.patches(plan.arms[0], seed, role)
 
 

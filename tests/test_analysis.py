@@ -54,6 +54,15 @@ def test_thresholds_and_the_best_mix_are_chosen_without_the_test_patients():
     assert analysis.pairs == [(name, "balanced") for name in ("natural", "1:2:1", "1:1:2", "3:1:1")]
 
 
+def test_among_few_arms_a_clear_loser_is_not_recommended():
+    analysis = simulated({"balanced": (2.0, 0.5), "natural": (2.6, 0.5)})
+    for run, table in analysis.results.tables.items():
+        if run.startswith("natural"):
+            table.loc[table["split"] == "test", "score"] *= -1
+    assert (analysis.recommended, analysis.recommended_on) == ("balanced", "test")
+    assert study_finding(analysis).winner == "balanced"
+
+
 def test_class_weights_count_in_the_prior_that_is_corrected_for():
     changes = {"plain": {"class_weights": "none"}, "weighted": {"class_weights": "inverse"}}
     analysis = simulated({"plain": (2.0, 0.2), "weighted": (2.0, 0.5)}, validation=0, changes=changes)

@@ -32,6 +32,7 @@ def test_the_rule_has_the_least_expected_cost_also_when_smoothing():
     assert Smoothing(kind="average", threshold=1).apply(probabilities, rule).tolist() == expected
 
 
+@pytest.mark.slow
 def test_a_studys_cheapest_model_is_saved_with_its_rule_and_predict_follows_it(tmp_path):
     cohort, out, saved = small_cohort(tmp_path / "cohort"), tmp_path / "out", tmp_path / "careful.keras"
     assert wsilab("study", cohort, "--out", out, "--seeds", 1, *options({**TINY, "epochs": 1})).status == 0

@@ -63,6 +63,7 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
             np.testing.assert_allclose(tile.probabilities[y : y + region, x : x + region], single, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_the_papers_network_takes_steps(tmp_path):
     settings = SegmentSettings.resolve({"preset": "paper"})
     network = Segment(settings).network(3, seed=1)

@@ -67,6 +67,7 @@ def test_each_run_records_what_produced_it(unbroken):
     assert str(unbroken) not in json.dumps(told)
 
 
+@pytest.mark.slow
 def test_a_study_that_is_killed_interrupted_and_moved_ends_as_an_unbroken_one(unbroken, tmp_path):
     shutil.copytree(unbroken / "cohort", tmp_path / "cohort")
     with started(study("cohort", "out"), cwd=tmp_path, **ONE_THREAD) as process:

@@ -67,9 +67,9 @@ def test_a_stored_model_gives_its_stored_scores(home):
 
 def test_a_stored_classifier_gives_its_stored_figures(home):
     stored = json.loads((home / "classifier/metrics.json").read_text())
-    assert f"accuracy is {stored['accuracy']:.3f}" in wsilab("report", home / "classifier").out
-    assert "already trained" in wsilab("classify", home / "cohort", "--out", home / "classifier", *CLASSIFIER).out
     assert wsilab("costs", home / "classifier", "--miss", "cancer", 5).status == 0
+    again = wsilab("classify", home / "cohort", "--out", home / "classifier", *CLASSIFIER).out
+    assert ("already trained" in again, f"accuracy is {stored['accuracy']:.3f}" in again) == (True, True)
 
 
 @pytest.mark.parametrize("file", ["study/study.json", "study/runs/*/result.json", "classifier/*.json"])

@@ -180,6 +180,7 @@ assert "keras" not in sys.modules
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_cut_short_table_of_scores_is_named_and_can_be_made_again(home, tmp_path):
     shutil.copytree(home, tmp_path, dirs_exist_ok=True)
     scores = tmp_path / "out/runs/natural-seed-1/scores.parquet"
@@ -191,6 +192,7 @@ def test_a_cut_short_table_of_scores_is_named_and_can_be_made_again(home, tmp_pa
     assert (tmp_path / "out/runs.csv").read_text() == (home / "out/runs.csv").read_text()
 
 
+@pytest.mark.slow
 def test_damage_in_training_and_a_single_seed_are_told_in_the_report(home, tmp_path):
     cohort = small_cohort(tmp_path / "cohort", ["train"] * 4 + ["validation"] + ["test"] * 3)
     for number in range(8):

@@ -174,7 +174,8 @@ class Analysis:
         """Whose scores choose the recommended arm: "validation", unless the test scores must or clearly disagree."""
         if not self.results.validates or self.results.folds > 1:
             return "test"
-        if len(self.uncut) > 1 and (merits := self._shared.mean()).count():
+        # Among few arms the finding names the winner on the test patients, and the two must not disagree.
+        if 1 < len(self.uncut) <= FEW_ARMS and (merits := self._shared.mean()).count():
             found = self.compare(self.metric, self.pairs)
             if merits.idxmax() in {pair[0] if one.sign < 0 else pair[1] for pair, one in found.items() if one.sign}:
                 return "test"

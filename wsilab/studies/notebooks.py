@@ -17,6 +17,7 @@ import wsilab
 from ..cohorts.demo import demo_cohort
 from ..core.errors import WsilabError, refuse, unknown_name
 from ..core.machine import own_process
+from ..patches.sampling import require_text
 from .arms import UNUSED, Kind, Request
 from .plan import Plan
 from .planning import join_study
@@ -53,6 +54,8 @@ def read_parameters(namespace: Mapping[str, Any], kind: Kind = "study") -> Reque
     seed, arm, distribution = (given.pop(name, None) for name in ("seed", "arm", "distribution"))
     if not re.fullmatch(r"\d{1,18}", str(seed)):
         raise WsilabError(f"`seed` is {seed!r}. It must be a whole number, 0 or more.")
+    if distribution is not None:
+        require_text(distribution)
     return Request(
         settings=given,
         distributions=() if distribution is None else (distribution,),

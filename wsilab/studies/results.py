@@ -93,7 +93,7 @@ class Results(Generic[Facts]):
     def runs(self) -> pd.DataFrame:
         """A row for each finished run, as in `runs.csv`."""
         rows = [
-            {"distribution": run.quota.distribution, "seed": run.seed, "arm": run.arm.name, "fold": run.fold}
+            {"distribution": run.quota.distribution, "seed": run.seed, "arm": run.arm.name, "fold": run.fold or np.nan}
             | {**run.metrics, "folder": folder}
             for folder, run in self.finished.items()
         ]
