@@ -112,4 +112,5 @@ def cached_arrays(kind: str, key: str, compute: Callable[[], Mapping[str, Any]])
         with saved_arrays(path) as saved:
             return dict(saved)
 
-    return cached(kind, f"{key}.npz", lambda path: save_arrays(path, compute()), read)
+    # Two versions of wsilab may share one cache, and the older would refuse the newer one's format.
+    return cached(kind, f"{key}-{FORMAT}.npz", lambda path: save_arrays(path, compute()), read)

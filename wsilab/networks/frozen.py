@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 from ..core.errors import DamagedError, WsilabError
 from ..core.files import cache_path, digest, locked
 from ..core.progress import progress
-from ..core.records import READING, cached, save_arrays, saved_arrays
+from ..core.records import FORMAT, READING, cached, save_arrays, saved_arrays
 from .backend import Network, keras
 from .converting import for_prediction, in_float32
 from .losses import cross_entropy
@@ -141,7 +141,7 @@ class Encoder:
                     raise DamagedError(f"{path} was made from a damaged slide that has changed since. Try again.")
                 return saved["features"], saved["targets"]
 
-        name = digest(key, self._hash, examples.count, READING)
+        name = digest(key, self._hash, examples.count, READING, FORMAT)
         with locked(cache_path("features", f"{name}.lock")):
             return cached("features", f"{name}.npz", write, read)
 
