@@ -20,8 +20,10 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # JAX is for one of these tests. It is no part of the setup, since TensorFlow imports it wherever it finds it.
+# Nor is the encoders extra, which is gigabytes.
 test-slow: setup
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/jax --upgrade jax
+	test -d .venv/encoders || $(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/encoders timm transformers
 	$(BIN)/pytest -m slow
 
 # The peers need other versions of our libraries, so they get an environment of their own.
