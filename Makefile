@@ -19,11 +19,14 @@ test: setup
 	$(BIN)/nbdev_test --n_workers 1 --do_print
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The encoders extra is gigabytes, so only the slow tests get it.
+.venv/encoders/.installed: .venv/.installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target $(@D) --upgrade timm transformers
+	touch $@
+
 # JAX is for one of these tests. It is no part of the setup, since TensorFlow imports it wherever it finds it.
-# Nor is the encoders extra, which is gigabytes.
-test-slow: setup
+test-slow: setup .venv/encoders/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/jax --upgrade jax
-	test -d .venv/encoders || $(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/encoders timm transformers
 	$(BIN)/pytest -m slow
 
 # The peers need other versions of our libraries, so they get an environment of their own.

@@ -313,7 +313,7 @@ def save_outputs_of_hub_models(root):
     from transformers import AutoImageProcessor, AutoModel
 
     images = [Image.fromarray(patch) for patch in PATCHES]
-    processor = AutoImageProcessor.from_pretrained("facebook/dinov2-small")
+    processor = AutoImageProcessor.from_pretrained("facebook/dinov2-small", backend="pil")
     pixels = processor(images, size={"height": 224, "width": 224}, return_tensors="pt")
     np.save(root / "dinov2-small.npy", AutoModel.from_pretrained("facebook/dinov2-small")(**pixels).pooler_output)
     model = timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True, num_classes=0).eval()
@@ -331,16 +331,16 @@ def saved(tmp_path_factory):
         yield root
 
 
-def assert_close(features, expected, tolerance):
+def assert_close(features, expected):
     assert features.shape == expected.shape
-    assert np.linalg.norm(features - expected) < tolerance * np.linalg.norm(expected - expected.mean(axis=0))
+    assert np.linalg.norm(features - expected) < 1e-3 * np.linalg.norm(expected - expected.mean(axis=0))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["uni", "uni2", "virchow", "optimus", "phikon", "resnet", "clip"])
 def test_a_saved_model_gives_its_own_output(saved, name):
     encode = open_encoder(pin_encoder(str(saved / name)))
-    assert_close(encode(PATCHES), np.load(saved / f"{name}.npy"), 1e-3)
+    assert_close(encode(PATCHES), np.load(saved / f"{name}.npy"))
 
 
 @pytest.mark.slow
@@ -366,8 +366,8 @@ def test_an_encoder_from_the_hub_agrees_with_its_library_and_then_works_offline(
     reference = pin_encoder(name)
     encode = open_encoder(reference)
     features = encode(PATCHES)
-    assert_close(features, np.load(saved / f"{Path(name).name}.npy"), 0.02)
-    assert_close(np.concatenate([encode(patch[None]) for patch in PATCHES]), features, 1e-3)
+    assert_close(features, np.load(saved / f"{Path(name).name}.npy"))
+    assert_close(np.concatenate([encode(patch[None]) for patch in PATCHES]), features)
     code = f"from wsilab.networks.encoders import *; print(found := pin_encoder({name!r})); open_encoder(found)"
     offline = finished([sys.executable, "-c", code], HF_HUB_OFFLINE="1", PYTHONPATH=os.pathsep.join(sys.path))
     assert repr(reference) in offline
