@@ -19,8 +19,13 @@ test: setup
 	$(BIN)/nbdev_test --n_workers 1 --do_print
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The encoders extra is gigabytes, so only the slow tests get it.
+.venv/encoders/.installed: .venv/.installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target $(@D) --upgrade timm transformers
+	touch $@
+
 # JAX is for one of these tests. It is no part of the setup, since TensorFlow imports it wherever it finds it.
-test-slow: setup
+test-slow: setup .venv/encoders/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv/jax --upgrade jax
 	$(BIN)/pytest -m slow
 
