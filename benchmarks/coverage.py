@@ -12,9 +12,8 @@ from racing import FOLDER
 from scipy import special
 
 from wsilab.cohorts.splits import deal_folds
-from wsilab.core.tables import table_digest
-from wsilab.networks.frozen import Encoder, Features, fit_head
-from wsilab.networks.resnet import read_weights
+from wsilab.networks.features import Features
+from wsilab.networks.frozen import fit_head, frozen_resnet, network_encoder
 from wsilab.patches.sampling import Mix, draw, largest_total
 from wsilab.patches.sources import Source, folder_source
 from wsilab.scoring.comparisons import Runs
@@ -102,7 +101,6 @@ def coverage() -> None:
         return
     shutil.unpack_archive(data / "patches.zip", FOLDER / "idc")
     source = folder_source(FOLDER / "idc")
-    examples = source.examples(source.patches, source.classes)
-    features, _ = Encoder(read_weights("imagenet"), 0).features(examples, table_digest(source.patches))
+    features = network_encoder(frozen_resnet("imagenet", 0)).features(source, source.patches)
     studies = ((_study(source, features, size, number), size) for size in SIZES for number in range(COHORTS))
     _report(pd.DataFrame([row for study, size in studies for row in _figures(study, size)]))

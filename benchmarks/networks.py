@@ -36,6 +36,7 @@ from wsilab.studies.planning import plan_study
 from wsilab.studies.predictions import Options, predict_once
 from wsilab.tasks.segment import Segment
 from wsilab.tasks.settings import SegmentSettings
+from wsilab.tasks.task import Start
 from wsilab.views.classes import save_overview
 
 CANCER = PAPER_CLASSES.index("cancer")
@@ -210,7 +211,7 @@ def _dice_by_time(plan, settings, goal=math.inf):
     examples, validation, scored = (
         lesson.source.examples(rows, lesson.classes) for rows in (lesson.patches, lesson.validation, whole)
     )
-    network = task.network(len(lesson.classes), 1)
+    network = task.network(replace(lesson, start=Start(weights=settings.weights)))
 
     clock = [0.0, time.perf_counter()]  # seconds trained before, and when training last carried on
 

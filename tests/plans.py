@@ -7,7 +7,6 @@ import pandas as pd
 from wsilab.studies.arms import read_request
 from wsilab.studies.planning import join_study, plan_study
 from wsilab.studies.run import Run
-from wsilab.tasks.task import Trained
 
 
 def planned(data, out, kind="study", **given):
@@ -35,6 +34,6 @@ def untrained_model(plan, network):
     run = Run.start(plan, plan.arms[0], 1)
     lesson = replace(run.lessons[0], patches=run.lessons[0].patches[:1])
     history = pd.DataFrame({"seconds": [0], "waiting": [0]})
-    model = run._keep(lesson, Trained(network=network, history=history, damaged=()), history)
+    model = run._keep(lesson, lesson.outcome(network, history, None, ()), history)
     run.finish_unscored()
     return model

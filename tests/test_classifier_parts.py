@@ -13,8 +13,9 @@ from wsilab.inference.cell_maps import decode
 from wsilab.inference.model import Card, Model
 from wsilab.networks.backend import keras
 from wsilab.networks.converting import in_float32
-from wsilab.networks.resnet import fill, read_weights, resnet18
+from wsilab.networks.resnet import fill, resnet18
 from wsilab.networks.training import Recipe, train
+from wsilab.networks.weights import read_weights
 from wsilab.patches.batches import Examples, training_batches
 from wsilab.patches.sampling import subsample
 from wsilab.scoring.decisions import Smoothing, class_map

@@ -1,6 +1,7 @@
 """The cache of features, the head, and the network that joins them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from wsilab.cohorts.cohort import Scale
 from wsilab.core.errors import WsilabError
 from wsilab.inference.model import Card, Model, load_model
-from wsilab.networks.frozen import Encoder, fit_head
+from wsilab.networks.features import Encoder
+from wsilab.networks.frozen import fit_head, frozen_resnet, network_encoder
 from wsilab.patches.batches import Examples
 from wsilab.slides.raster import UNKNOWN
 
@@ -17,9 +19,7 @@ PATCHES = (np.random.default_rng(0).integers(0, 90, (12, 18, 18, 3)) + 80 * TARG
 NONE = np.empty((0, 1), np.float32), np.empty(0, np.uint8)
 
 
-@pytest.fixture(scope="module")
-def encoder():
-    return Encoder(None, seed=1)
+MEAN_COLOUR = Encoder(key="mean colour", width=3, encode=lambda batch: batch.mean(axis=(1, 2)))
 
 
 @pytest.fixture(autouse=True)
@@ -27,46 +27,48 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WSILAB_CACHE", str(tmp_path))
 
 
-def source(reads=None, damaged=(), failing=()):
+def features_of(encoder, reads=None, damaged=(), failing=()):
     def read(number):
         if reads is not None:
             reads.append(number)
         if number in failing:
             raise OSError("The share has gone.")
-        if number in damaged:
-            examples.damaged.add(int(number))
-        return PATCHES[number], np.array(UNKNOWN if number in damaged else TARGETS[number], np.uint8)
+        return PATCHES[number], np.array(UNKNOWN if number in damaged else 0, np.uint8)
 
-    examples = Examples(len(PATCHES), read)
-    return examples
+    keys = [f"patch {number}" for number in range(len(PATCHES))]
+    return encoder.cached(keys, lambda numbers: Examples(len(numbers), lambda place: read(numbers[place])))
 
 
-def test_features_are_computed_once_for_each_key_and_weights(encoder):
+def test_features_are_computed_once_for_each_patch_and_encoder():
     reads = []
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(lambda _: encoder.features(source(reads), "key")[0], range(3))
-    assert (first.shape, reads.count(0)) == ((12, 448), 1)
-    assert all(np.array_equal(first, other) for other in others)
-    assert not np.allclose(Encoder(None, seed=2).features(source(), "key")[0], first)
+        each = list(pool.map(lambda _: features_of(MEAN_COLOUR, reads), range(3)))
+    assert reads.count(0) == 1
+    assert all(np.allclose(one, PATCHES.mean(axis=(1, 2))) for one in each)
     with pytest.raises(OSError, match="gone"):
-        encoder.features(source(failing=[0]), "another key")
+        features_of(replace(MEAN_COLOUR, key="another"), failing=[0])
 
 
-def test_neither_a_failed_read_nor_mended_damage_stays_in_the_cache(encoder, tmp_path):
+def test_no_failed_read_mended_damage_or_spoilt_file_stays_in_the_cache(tmp_path):
     with pytest.raises(OSError, match="gone"):
-        encoder.features(source(failing=[5]), "key")
+        features_of(MEAN_COLOUR, failing=[5])
     assert not list(tmp_path.rglob("*.npz"))
-    for examples in (source(damaged=[5]), source(damaged=[5], failing=[0])):  # the second comes from the cache
-        assert (encoder.features(examples, "key")[1][5], examples.damaged) == (UNKNOWN, {5})
-    assert np.array_equal(encoder.features(source(), "key")[1], TARGETS)
+    for failing in ([], [0]):  # the second time, only the damaged patch is read
+        assert np.flatnonzero(np.isnan(features_of(MEAN_COLOUR, damaged=[5], failing=failing)[:, 0])).tolist() == [5]
+    assert np.allclose(features_of(MEAN_COLOUR), PATCHES.mean(axis=(1, 2)))
+    for path in tmp_path.rglob("*.npz"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert np.allclose(features_of(MEAN_COLOUR), PATCHES.mean(axis=(1, 2)))
 
 
-def test_a_saved_network_answers_as_its_head_does(encoder, tmp_path):
-    features, targets = encoder.features(source(), "key")
+def test_a_saved_network_answers_as_its_head_does(tmp_path):
+    encoder = network_encoder(resnet := frozen_resnet("random", seed=1))
+    assert len({encoder.key, *(network_encoder(frozen_resnet("random", *own)).key for own in [[2], [1, 32]])}) == 3
+    features, targets = features_of(encoder), TARGETS
     head, history = fit_head(features[:9], targets[:9], features[9:], targets[9:], 4)
     assert list(history) == ["epoch", "loss", "validation_loss", "seconds", "waiting"]
     card = Card(classes=tuple("abcd"), scale=Scale(mpp=None, downsample=1), size=18, answers="patches")
-    Model(encoder.with_head(head), card).save(tmp_path / "model.keras")
+    Model(head.on(resnet), card).save(tmp_path / "model.keras")
     answers = load_model(tmp_path / "model.keras").predict(PATCHES)
     assert answers == pytest.approx(head.probabilities(features), abs=1e-4)
     assert np.array_equal(answers.argmax(axis=1), TARGETS)

@@ -15,6 +15,7 @@ _HOMES = {
     "design": "widgets.designer",
     "evaluate": "api",
     "explore": "widgets.explorer",
+    "features": "api",
     "index_patches": "patches.index",
     "load_model": "inference.model",
     "load_study": "studies.results",

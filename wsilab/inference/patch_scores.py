@@ -19,6 +19,7 @@ from ..core.records import READING, save_arrays, saved_arrays
 from ..core.tables import table_digest, write_table
 from .cell_maps import classify, with_calls
 from .model import Model
+from ..networks.frozen import frozen_parts
 from ..patches.sources import Source
 from ..scoring.confusion import figures, worst_mistakes
 from ..scoring.regions import Probabilities
@@ -30,6 +31,10 @@ _PART = 2048
 
 def _classify(model: Model, source: Source, windows: pd.DataFrame, out: Path) -> tuple[Probabilities, float]:
     """Classify in parts, each kept until all are done. Return the probabilities, and the seconds that they took."""
+    is_plain = model.precision == "float32" and not model.card.flips
+    if is_plain and (frozen := frozen_parts(model.network, model.card.encoder)):  # the cache keeps the parts
+        (encoder, head), started = frozen, time.perf_counter()
+        return head.probabilities(encoder.features(source, windows)), time.perf_counter() - started
     found, seconds, starts = [], 0.0, range(0, len(windows), _PART)
     for number, start in enumerate(starts, 1):
         rows, started = windows[start : start + _PART], time.perf_counter()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MIXED', 'PAPER_CLASSES', 'UNLABELLED', 'label_key', 'Classes', 'as_classes', 'ClassLookup', 'Labels', 'Legend',
-           'renumbered', 'class_order']
+           'renumbered', 'spelt_as', 'class_order']
 
 # %% ../../nbs/labels/classes.ipynb #c02
 from collections.abc import Mapping, Sequence
@@ -195,6 +195,12 @@ def renumbered(values: NDArray[np.uint8], table: NDArray[np.uint8]) -> ClassMap:
     return np.frombuffer(bytearray(values.data).translate(bytes(table)), np.uint8).reshape(values.shape)
 
 # %% ../../nbs/labels/classes.ipynb #c14
+def spelt_as(names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
+    """Return `names`, each in the letter case that it has among `others`, if it is among them."""
+    spelling = {name.casefold(): name for name in others}
+    return tuple(spelling.get(name.casefold(), name) for name in names)
+
+
 def class_order(model: Sequence[str], cohort: Sequence[str]) -> list[int]:
     """Return a model's number for each of a cohort's classes. Refuse a model that has other classes."""
     own, wanted = ([name.casefold() for name in classes] for classes in (model, cohort))

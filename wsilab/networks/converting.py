@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['Step', 'minds_training', 'Graph', 'unused_name', 'like', 'in_precision', 'in_float32', 'trial_answers',
-           'for_prediction', 'averaged', 'layers_digest']
+           'for_prediction', 'averaged', 'weights_digest', 'layers_digest']
 
 # %% ../../nbs/networks/converting.ipynb #c02
+import hashlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -285,6 +286,11 @@ def _essence(config: Any) -> Any:
     if isinstance(config, dict):
         return {key: _essence(value) for key, value in config.items() if key not in _INCIDENTAL}
     return list(map(_essence, config)) if isinstance(config, list | tuple) else config
+
+
+def weights_digest(network: Network) -> str:
+    """Hash a network's weights."""
+    return hashlib.sha256(b"".join(one.tobytes() for one in network.get_weights())).hexdigest()[:32]
 
 
 def layers_digest(network: Network) -> str:

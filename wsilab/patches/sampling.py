@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NAMED_DISTRIBUTIONS', 'Weighting', 'Cut', 'require_text', 'cut_of', 'distribution_name', 'Quota', 'Mix',
-           'largest_total', 'draw', 'cut_patients', 'without_annotation', 'class_weights', 'subsample']
+           'largest_total', 'drawn_as', 'draw', 'cut_patients', 'without_annotation', 'class_weights', 'subsample']
 
 # %% ../../nbs/patches/sampling.ipynb #c02
 import math
@@ -241,19 +241,23 @@ def largest_total(mixes: Sequence[Mix], cap: int, least: int = 1) -> int:
     return min(cap, most)
 
 # %% ../../nbs/patches/sampling.ipynb #c14
+def drawn_as(index: pd.DataFrame, quota: Quota, classes: Classes) -> pd.Series:
+    """Return the category that each row fills in a quota. A table with no `category` goes by its `class`."""
+    categories = index["category" if "category" in index else "class"]
+    return categories.mask(categories == MIXED, classes.positive) if quota.mixed_as_positive else categories
+
+
 def draw(
     index: pd.DataFrame, quota: Quota, classes: Classes, seed: int, cut_patients: Sequence[str] = ()
 ) -> pd.DataFrame:
     """Return the quota's rows of `index`, drawn without replacement and shuffled.
 
-    A table with no `category` goes by its `class`. The category of a cut is drawn without `cut_patients`, as far as the
-    others can fill it.
+    The category of a cut is drawn without `cut_patients`, as far as the others can fill it.
     """
     order, chosen = np.random.default_rng([seed, 0]).permutation(len(index)), []
-    categories = index["category" if "category" in index else "class"]
+    categories = drawn_as(index, quota, classes)
     for category, count in quota.counts.items():
-        pooled = [category, MIXED] if category == classes.positive and quota.mixed_as_positive else [category]
-        pool = order[categories.isin(pooled).to_numpy()[order]]
+        pool = order[(categories == category).to_numpy()[order]]
         if count > len(pool):
             raise WsilabError(
                 f"{quota.distribution} needs {count:,} '{category}' patches, and there are {len(pool):,}."

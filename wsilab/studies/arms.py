@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Kind', 'MOST_ARMS', 'SHARED', 'UNUSED', 'Arm', 'distribution_arm', 'Request', 'read_request', 'usual_distributions',
-           'run_name', 'asked_arms']
+           'short_name', 'run_name', 'asked_arms']
 
 # %% ../../nbs/studies/arms.ipynb #c02
 import math
@@ -20,7 +20,7 @@ from ..core.files import file_name
 from ..core.typed import setting_name
 from ..labels.classes import PAPER_CLASSES, Classes
 from ..patches.sampling import distribution_name
-from ..tasks.settings import Settings
+from ..tasks.settings import STARTS, Settings
 
 # %% ../../nbs/studies/arms.ipynb #c04
 Kind = Literal["study", "classifier", "model"]  # what `wsilab study`, `classify` and `train` make
@@ -38,7 +38,7 @@ SHARED = (
     "positive",
     "background",
 )
-_NOT_WHEN_FROZEN = ("epochs", "batch_size", "learning_rate", "schedule", "turns", "stain", "precision")
+_NOT_WHEN_FROZEN = ("epochs", "batch_size", "learning_rate", "schedule", "turns", "stain", "zoom", "blur", "precision")
 UNUSED: dict[Kind, tuple[str, ...]] = {
     "study": ("max_per_class", "seed"),
     "classifier": ("task", "distribution", "total", "max_total", "folds", "metric", "margin"),
@@ -130,29 +130,38 @@ def usual_distributions(settings: Settings, classes: Classes) -> tuple[str, ...]
     return ("1:1:1", "7:1:1") if as_published else ("balanced", "natural")
 
 
+def short_name(path: str) -> str:
+    """Return a file's name or, for a model that has the usual one, its folder's."""
+    file = Path(path)
+    return (file.parent.name if file.name == "model.keras" else "") or file.name
+
+
 def run_name(arm: str, seed: int) -> str:
     """Return the name of a run's folder."""
     return f"{file_name(arm.replace(':', '-'))}-seed-{seed}"
 
 
-def _checked(name: str, changes: Mapping[str, Any], settings: Settings, classes: Classes) -> dict[str, Any]:
-    """Return an arm's changes with their right types."""
+def _checked(
+    name: str, changes: Mapping[str, Any], settings: Settings, classes: Classes, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return an arm's changes with their right types, and with those that they imply beside the `given` settings."""
     if shared := [key for key in changes if key in (*SHARED, *UNUSED["study"])]:
         raise WsilabError(
             f"Arms cannot differ in {listed(f'`{key}`' for key in shared)}: all of a study's arms share that."
         )
     if "distribution" in changes:
         changes = {**changes, "distribution": distribution_name(changes["distribution"], classes)}
+    if changes.keys() & {*STARTS, "weights", "width"}:
+        changes = {**changes, **settings.implied({**given, **changes}, dict(settings))}
     own = settings.changed(changes, f"The arm '{name}'")
     if getattr(own, "frozen", False) and (idle := [f"`{key}`" for key in changes if key in _NOT_WHEN_FROZEN]):
         raise WsilabError(f"The arm '{name}' is `frozen`, so {listed(idle)} would make no difference to it.")
     return {key: getattr(own, key) for key in changes}
 
 
-def _varied(name: str, value: object, settings: Settings, classes: Classes) -> Arm:
-    changes = _checked(f"{name}={value}", {name: value}, settings, classes)
-    typed = changes[name]
-    shown = f"{typed:g}" if isinstance(typed, float) else Path(str(typed)).name
+def _varied(name: str, value: object, settings: Settings, classes: Classes, given: Mapping[str, Any]) -> Arm:
+    typed = _checked(f"{name}={value}", {name: value}, settings, classes, given)[name]
+    shown = f"{typed:g}" if isinstance(typed, float) else short_name(str(typed)) or "none"
     shown = shown.lower() if isinstance(typed, bool) else shown
     return Arm(f"{name}={shown}", {name: typed})
 
@@ -163,7 +172,10 @@ def asked_arms(request: Request, settings: Settings, classes: Classes) -> list[A
         raise WsilabError("An arm's name must be one line of 1 to 60 characters.")
     names = dict.fromkeys(distribution_name(given, classes) for given in request.distributions)
     choices = [[Arm(name, dict(changes)) for name, changes in request.arms.items()]]
-    choices += [[_varied(name, value, settings, classes) for value in values] for name, values in request.vary.items()]
+    choices += [
+        [_varied(name, value, settings, classes, request.settings) for value in values]
+        for name, values in request.vary.items()
+    ]
     choices = [arms for arms in choices if arms]
     if twice := [key for key in request.vary if any(key in own for own in request.arms.values())]:
         raise WsilabError(f"`{twice[0]}` is both varied and given a value under `arms`. Leave one out.")
@@ -175,9 +187,8 @@ def asked_arms(request: Request, settings: Settings, classes: Classes) -> list[A
     arms = dict[str, Arm]()
     for parts in product(*choices) if choices else ():
         name = ",".join(part.name for part in parts if part.name)
-        changes = _checked(
-            name, {key: value for part in parts for key, value in part.changes.items()}, settings, classes
-        )
+        together = {key: value for part in parts for key, value in part.changes.items()}
+        changes = _checked(name, together, settings, classes, request.settings)
         if "size" in changes and "stride" not in (*changes, *request.settings):  # windows overlap as much at any size
             changes["stride"] = max(1, settings.stride * changes["size"] // settings.size)
         if arms.setdefault(name, Arm(name, changes)).changes != changes:

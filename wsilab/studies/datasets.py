@@ -8,6 +8,7 @@ __all__ = ['draw_dataset']
 # %% ../../nbs/studies/datasets.ipynb #c02
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ from typing import Any
 from ..cohorts.cohort import Cohort, as_cohort
 from ..cohorts.description import SPLITS
 from ..core.errors import WsilabError, unknown_name
-from ..patches.batches import Dataset
+from ..patches.batches import Dataset, slides_handed_out
 from .arms import Request
 from .planning import plan_study
 from ..tasks.settings import SegmentSettings
@@ -51,4 +52,7 @@ def draw_dataset(
         rows = lesson.patches if split == "train" else lesson.validation
     else:
         rows = plan.patches(arm, seed, split)
-    return Dataset(cohort, rows.reset_index(drop=True), plan.source(arm).size, plan.source(arm).scale)
+    dataset = Dataset(cohort, rows.reset_index(drop=True), plan.source(arm).size, plan.source(arm).scale)
+    if split == "train":
+        slides_handed_out.update({labelled.path: replace(labelled) for labelled in dataset.slides})
+    return dataset

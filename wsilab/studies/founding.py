@@ -7,7 +7,7 @@ __all__ = ['new_settings', 'with_rounds', 'window_summary', 'found_study']
 
 # %% ../../nbs/studies/founding.ipynb #c02
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,22 +27,31 @@ from .arms import Arm, Kind, Request, distribution_arm, usual_distributions
 from .plan import Plan, Windows
 from .splits import Splitter, usual_folds
 from .store import TASKS, Study, slide_facts
-from ..tasks.settings import ClassifySettings, SegmentSettings, Settings
+from ..tasks.settings import ClassifySettings, SegmentSettings, Settings, named
 from ..tasks.task import Data
 
 # %% ../../nbs/studies/founding.ipynb #c05
 _CLASSIFIER_DEFAULTS = {"class_weights": "inverse", "networks": 3}
 
 
-def new_settings(data: Data, kind: Kind, given: Mapping[str, Any], bfloat16: bool | None = None) -> Settings:
-    """Settle all settings but the total. `bfloat16` says whether that suits the machines of a cluster."""
+def new_settings(
+    data: Data, kind: Kind, given: Mapping[str, Any], bfloat16: bool | None = None, seen: Collection[str] = ()
+) -> Settings:
+    """Settle all settings but the total. `bfloat16` says whether that suits the machines of a cluster.
+
+    `seen` names the slides that cannot be held out.
+    """
     usual = "segment" if isinstance(data, Cohort) and kind != "classifier" else "classify"
     if (name := str(given.get("task", usual)).lower()) not in TASKS:
         raise WsilabError(unknown_name("task", name, TASKS))
     task, given = TASKS[name], {**given, "task": name}
     asked, defaults = task.SETTINGS.resolve(given), task.defaults(data)
+    is_chosen = any(named(given.get(setting, "")) for setting in ("network", "weights"))
+    if data.generated and (name, asked.network) == ("segment", "resnet18") and not is_chosen:
+        given["network"] = "compact"  # so that the demo needs no download
     if kind == "study":
-        defaults["folds"] = usual_folds(slide_facts(data), 3 if asked.preset == "quick" else 5)
+        unseen = {slide: facts for slide, facts in slide_facts(data).items() if slide not in seen}
+        defaults["folds"] = usual_folds(unseen, 3 if asked.preset == "quick" else 5)
     if kind == "classifier":
         defaults |= _CLASSIFIER_DEFAULTS
     else:
@@ -55,7 +64,9 @@ def new_settings(data: Data, kind: Kind, given: Mapping[str, Any], bfloat16: boo
 def _splitter(study: Study, windows: Windows, arms: Sequence[Arm]) -> Splitter:
     tasks = [TASKS[study.task](study.settings_of(arm)) for arm in arms]
     barren = {name for task in tasks for name in task.barren(windows.of(task))}
-    return Splitter(windows.data, study.slides, tasks[0].split_method, tasks[0].validates_on_patients, barren)
+    return Splitter(
+        windows.data, study.slides, tasks[0].split_method, tasks[0].validates_on_patients, barren, study.seen
+    )
 
 
 def with_rounds(study: Study, windows: Windows, arms: Sequence[Arm], seeds: Sequence[int]) -> Study:
@@ -105,6 +116,10 @@ def _notes(plan: Plan, arm: Arm, counts: Mapping[str, Mapping[str, int]]) -> Ite
         yield "The cohort's test slides are not used at all, since folds were asked for."
     if study.folds and "validation" in given:
         yield "The cohort's validation patients go round the folds like the others."
+    if study.seen and study.kind != "model":
+        yield f"The model of `start_from` has seen {listed(study.seen)}, so those slides' patients only train."
+        if plan.task(arm).validates_on_patients and not study.split(1).slides("validation"):
+            yield "Too few other patients are left to validate on, so each run keeps its last epoch."
     if copies := len(source.patches) - len(plan.patches(arm, 1)):
         yield f"{copies:,} held-out patches are copies of training patches, and are left out."
     if study.task == "classify" and not study.folds:
@@ -138,7 +153,9 @@ def _default_total(plan: Plan, one_run: bool) -> int:
     return largest_total(mixes, settings.max_total, least=math.ceil(settings.batch_size / (1 - HELD_OUT)))
 
 
-def found_study(windows: Windows, request: Request, settings: Settings, arms: Sequence[Arm], out: Path) -> Study:
+def found_study(
+    windows: Windows, request: Request, settings: Settings, arms: Sequence[Arm], out: Path, seen: Collection[str]
+) -> Study:
     """Return a new study for these arms. It lists none of them yet."""
     data, task = windows.data, TASKS[settings.task]
     if request.kind != "classifier" and not data.roles.positive:
@@ -162,6 +179,7 @@ def found_study(windows: Windows, request: Request, settings: Settings, arms: Se
         patches={},
         pixels={},
         reading=READING,
+        seen=tuple(sorted(seen)),
     )
     plan = Plan(study=_with_splits(study, windows, arms), windows=windows, out=out, arms=tuple(arms), seeds=())
     found = window_summary(plan, arms[0])

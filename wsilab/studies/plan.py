@@ -7,18 +7,21 @@ __all__ = ['Windows', 'Plan']
 
 # %% ../../nbs/studies/plan.ipynb #c02
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..cohorts.splits import HELD_OUT
 from ..core.errors import WsilabError
-from ..patches.sampling import Mix, Quota, cut_patients, draw, subsample, without_annotation
+from ..patches.mining import CANDIDATES_PER_PATCH
+from ..patches.sampling import Mix, Quota, cut_patients, draw, drawn_as, subsample, without_annotation
 from ..patches.sources import Source
 from .arms import Arm
 from .splits import with_roles
+from .starts import Pins
 from .store import TASKS, Study
 from ..tasks.settings import ClassifySettings
 from ..tasks.task import Data, Lesson, Task
@@ -58,6 +61,11 @@ class Plan:
     def source(self, arm: Arm) -> Source:
         """Return an arm's windows."""
         return self.windows.of(self.task(arm))
+
+    @property
+    def pins(self) -> Pins:
+        """The files and encoders that its settings name."""
+        return Pins.of(self.study, self.out)
 
     @property
     def first_round(self) -> range:
@@ -189,3 +197,27 @@ class Plan:
             )
             lessons.append(lesson)
         return lessons
+
+    def _with_candidates(self, arm: Arm, seed: int, lesson: Lesson, rounds: int) -> Lesson:
+        """Add the training patients' other windows that mining may take: as many as its rounds can score."""
+        classes, quota, others = self.study.classes, self.quota(arm, seed), self.patches(arm, seed, "train")
+        others = others[~others.index.isin(lesson.patches.index.union(lesson.validation.index))]
+        is_drawn = drawn_as(others, quota, classes).isin([name for name, count in quota.counts.items() if count])
+        if quota.cut:
+            losing = self.cut_patients(arm, seed)
+            is_drawn &= ~(others["patient"].isin(losing) & (drawn_as(others, quota, classes) == quota.cut.name))
+        most = min(int(is_drawn.sum()), CANDIDATES_PER_PATCH * rounds * len(lesson.patches))
+        others = others[is_drawn].sample(most, random_state=np.random.default_rng([lesson.seed, 5])).sort_index()
+        if quota.cut:
+            others = without_annotation(others, quota.cut.name, classes, losing)
+        candidates = pd.concat([lesson.patches, others])
+        categories = pd.factorize(drawn_as(candidates, quota, classes))[0]
+        return replace(lesson, mining=rounds, candidates=candidates, categories=categories)
+
+    def ready(self, arm: Arm, seed: int, lesson: Lesson) -> Lesson:
+        """Return a lesson with what only training needs: where its network starts from, and any windows to mine."""
+        task = self.task(arm)
+        start = self.pins.start(task.settings, lesson.classes, lesson.seed)
+        classes = task.classes_after(start.card, lesson.classes) if start.card else lesson.classes
+        lesson = replace(lesson, start=start, classes=classes)
+        return self._with_candidates(arm, seed, lesson, task.settings.mining) if task.settings.mining else lesson

@@ -21,16 +21,19 @@ from ..cohorts.description import SPLITS
 from ..cohorts.enlarging import check_held_out_scale
 from ..cohorts.outputs import STUDY_FILE
 from ..core.errors import WsilabError, listed, refuse, unknown_name
-from ..core.files import claimed_by_another, fingerprint, locked, relative
+from ..core.files import claimed_by_another, locked, relative
 from ..execution.provenance import PROVENANCE_FILE
 from ..labels.classes import Classes
+from ..networks.weights import fetch_imagenet
 from ..patches.sampling import distribution_name
 from ..patches.sources import Source, folder_source, is_patch_folder
 from . import upgrades
 from .arms import UNUSED, Arm, Kind, Request, asked_arms, distribution_arm, run_name, usual_distributions
 from .founding import found_study, new_settings, window_summary, with_rounds
+from .own_networks import checked_own_networks, save_own_networks
 from .plan import Plan, Windows
 from .splits import table_column
+from .starts import OWN_NETWORKS, Pins, asked_values, refuse_seen_patches, seen_slides, settings_from
 from wsilab.studies.store import (
     TASKS,
     Study,
@@ -42,7 +45,7 @@ from wsilab.studies.store import (
     refuse_changes,
     slide_facts,
 )
-from ..tasks.settings import Settings
+from ..tasks.settings import STARTS, Settings
 from ..tasks.task import Data
 
 # %% ../../nbs/studies/planning.ipynb #c05
@@ -62,16 +65,6 @@ def open_data(given: Given, check: bool = True) -> Data:
     if not len(cohort := checked_cohort(given) if check else as_cohort(given)):
         raise WsilabError("The cohort has no slides.")
     return cohort
-
-
-def _by_content(settings: Mapping[str, Any], files: dict[str, str], out: Path) -> dict[str, Any]:
-    """Return settings in which a file of `weights` is named by its fingerprint, and add its place to `files`."""
-    if "weights" not in settings or settings["weights"] in ("imagenet", "random", *files):
-        return dict(settings)
-    if not (path := Path(str(settings["weights"])).expanduser()).is_file():
-        raise WsilabError(f"`weights` must be imagenet, random or a .safetensors file, and there is no {path}.")
-    files[fingerprint(path)] = relative(path, out)
-    return {**settings, "weights": fingerprint(path)}
 
 
 def with_named_roles(windows: Windows, given: Mapping[str, Any], stored: Study | None) -> Windows:
@@ -137,11 +130,13 @@ def _stored(out: Path, kind: Kind) -> Study | None:
     if not isinstance(study := own_work(out, kind), Study):
         return None
     is_begun = any(out.glob("state*.npz")) or is_trained(out) or claimed_by_another(out) or read_result(out)
-    return study if kind == "study" or is_begun else None
+    return study if kind == "study" or is_begun or (out / OWN_NETWORKS).exists() else None
 
 
 def _changed_settings(stored: Settings, given: Mapping[str, Any]) -> Iterator[str]:
     given = {name: str(value).lower() if name in ("preset", "task") else value for name, value in given.items()}
+    if any(str(given.get(name, own)) != own for name, own in stored if name in STARTS):
+        given |= stored.implied(given, dict(stored))
     asked = dict(stored.changed(given)) if given.get("task", stored.task) == stored.task else {"task": given["task"]}
     for name, value in asked.items():
         if value != getattr(stored, name):
@@ -208,8 +203,34 @@ def _seeds(request: Request, study: Study) -> tuple[int, ...]:
     return request.seeds or tuple(range(1, usual + 1))
 
 
+def _check_fine_tuning(plan: Plan, arm: Arm) -> None:
+    """Refuse an arm whose model cannot carry on with these patches, or would be scored on what it has seen."""
+    task, source, study = plan.task(arm), plan.source(arm), plan.study
+    card, own = plan.pins.card(task.settings.start_from), source.scale.mpp
+    if (answers := settings_from(card, plan.windows.data)["task"]) != study.task:
+        raise WsilabError(
+            f"The model of `start_from` is for the task {answers}, and this {study.kind} is to {study.task}."
+        )
+    if own and card.scale.mpp and not source.cohort and abs(own / card.scale.mpp - 1) > 0.1:
+        raise WsilabError(f"The patches have {own:.3g} µm/px, and the model of `start_from` {card.scale.mpp:.3g}.")
+    seen = set(seen_slides(card, plan.windows.data))
+    for seed in plan.seeds if study.folds else plan.seeds[:1]:
+        task.classes_after(card, task.classes(source, plan.patches(arm, seed, "train")))
+        if held_out := sorted(seen.intersection(study.split(seed).slides("validation", "test"))):
+            raise WsilabError(
+                f"The model of `start_from` has seen {listed(held_out)}, which the study in {plan.out} holds out. "
+                "Give all the arms together in a new folder, where those patients will only train."
+            )
+        if not study.slides:
+            refuse_seen_patches(card, plan.held_out(arm, seed), source.path)
+
+
 def _check(plan: Plan) -> None:
     """Refuse a plan with a run that could not be drawn or scored."""
+    for arm in plan.arms:
+        runs = (plan.study.run_folder(plan.out, arm.name, seed) for seed in plan.seeds)
+        if plan.study.settings_of(arm).start_from and not all(map(is_trained, runs)):
+            _check_fine_tuning(plan, arm)
     for seed in plan.seeds if plan.study.folds else plan.seeds[:1]:
         for arm in plan.arms:
             try:
@@ -229,28 +250,45 @@ def _check(plan: Plan) -> None:
                 check_held_out_scale(used, split.slides("train"), source.scale.mpp)
 
 
+def _implied_by_models(request: Request, pins: Pins, data: Data) -> tuple[dict[str, Any], set[str]]:
+    """Return the settings that a new study takes from an encoder or its first model, and the slides seen by any."""
+    names = [pins.pinned({"start_from": typed})["start_from"] for typed in asked_values(request, "start_from")]
+    if not (cards := list(map(pins.card, names))):
+        return {"task": "classify"} if asked_values(request, "encoder") or asked_values(
+            request, "frozen"
+        ) else {}, set()
+    settings = settings_from(cards[0], data) | ({"task": "classify"} if request.kind == "classifier" else {})
+    return settings, {name for card in cards for name in seen_slides(card, data)}
+
+
+def _plan(given: Given | Windows, request: Request, out: Path, bfloat16: bool | None) -> Plan:
+    stored = _stored(out, request.kind)
+    unused = [name for name in request.settings if name in UNUSED[request.kind]]
+    refuse("The request", [f"`{name}` is no setting of a {request.kind}." for name in unused])
+    pins = Pins.of(stored, out)
+    asked = pins.pinned(request.settings)
+    windows = with_named_roles(given if isinstance(given, Windows) else Windows(open_data(given)), asked, stored)
+    stored = _join(stored, windows, asked, out) if stored else None
+    implied, seen = ({}, set()) if stored else _implied_by_models(request, pins, windows.data)
+    settings = stored.settings if stored else new_settings(windows.data, request.kind, implied | asked, bfloat16, seen)
+    arms = _arms(replace(request, settings=asked), settings, windows.data.roles, stored, out)
+    arms = [replace(arm, changes=pins.pinned(arm.changes)) for arm in arms]
+    study = _with_arms(stored or found_study(windows, request, settings, arms, out, seen), arms, out)
+    by = dict.fromkeys([*study.by, *(table_column(study.slides, name) for name in request.by)])
+    seeds, added = _seeds(request, study), {"files": pins.files, "encoders": pins.encoders, "by": tuple(by)}
+    study = with_rounds(study, windows, arms, seeds).model_copy(update=added)
+    return Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=seeds, joined=stored is not None)
+
+
 def plan_study(
     given: Given | Windows, request: Request, out: Path, bfloat16: bool | None = None, check: bool = True
 ) -> Plan:
     """Plan the work in `out`, without writing there. `bfloat16` says whether it suits machines other than this one."""
-    stored = _stored(out, request.kind)
-    unused = [name for name in request.settings if name in UNUSED[request.kind]]
-    refuse("The request", [f"`{name}` is no setting of a {request.kind}." for name in unused])
-    files = dict(stored.files) if stored else {}
-    asked = _by_content(request.settings, files, out)
-    windows = with_named_roles(given if isinstance(given, Windows) else Windows(open_data(given)), asked, stored)
-    stored = _join(stored, windows, asked, out) if stored else None
-    settings = stored.settings if stored else new_settings(windows.data, request.kind, asked, bfloat16)
-    arms = _arms(request, settings, windows.data.roles, stored, out)
-    arms = [replace(arm, changes=_by_content(arm.changes, files, out)) for arm in arms]
-    study = _with_arms(stored or found_study(windows, request, settings, arms, out), arms, out)
-    by = dict.fromkeys([*study.by, *(table_column(study.slides, name) for name in request.by)])
-    seeds = _seeds(request, study)
-    study = with_rounds(study, windows, arms, seeds).model_copy(update={"files": files, "by": tuple(by)})
-    plan = Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=seeds, joined=stored is not None)
-    if check:
-        _check(plan)
-    return plan
+    plan = _plan(given, request, out, bfloat16)
+    if not check:
+        return plan
+    _check(plan)
+    return replace(plan, study=checked_own_networks(plan, asked_values(request, "network")))
 
 
 def join_study(given: Given | Windows, request: Request, out: Path, bfloat16: bool | None = None) -> Plan:
@@ -258,11 +296,16 @@ def join_study(given: Given | Windows, request: Request, out: Path, bfloat16: bo
     while True:
         before = read_work(out)
         plan = plan_study(given, request, out, bfloat16)
+        known = before.arms if plan.joined and isinstance(before, Study) else {}
+        if any(plan.study.settings_of(arm).weights == "imagenet" for arm in plan.arms if arm.name not in known):
+            # Before anything is stored, so that either way out can be taken in the same folder.
+            fetch_imagenet("`-p network compact`" if plan.study.task == "segment" else "`-p weights random`")
         with locked(out / ".lock"):
             if read_work(out) == before:
                 if not plan.joined:
                     (out / PROVENANCE_FILE).unlink(missing_ok=True)
                 if plan.study != before:
                     plan.study.save(out / STUDY_FILE)
+                save_own_networks(plan, asked_values(request, "network"))
                 return plan
         given = plan.windows

@@ -213,7 +213,7 @@ class SlideJob(Record):
     out: Path
 
 
-_WORKER = "import sys; from wsilab.cli import predict_for_worker; predict_for_worker(sys.argv[1])"
+_WORKER = "import sys; from wsilab.worker import predict_for_worker; predict_for_worker(sys.argv[1])"
 
 
 def _predict_on_cluster(

@@ -114,6 +114,15 @@ def _folds_line(plan: Plan) -> list[str]:
     return lines
 
 
+def _training(plan: Plan) -> str:
+    """Say what the first arm trains."""
+    settings = plan.task(plan.arms[0]).settings
+    if getattr(settings, "frozen", False):
+        return f"Fitting a head to the features of {getattr(settings, 'encoder', '') or 'a frozen resnet18'}"
+    name = f"the network {settings.network}" if settings.network else "the model of `start_from`"
+    return f"Training {name} for {settings.epochs} epochs in {settings.precision}"
+
+
 def preview(plan: Plan) -> str:
     """Describe the planned work in a few lines of text."""
     study, data, settings = plan.study, plan.windows.data, plan.task(plan.arms[0]).settings
@@ -123,7 +132,7 @@ def preview(plan: Plan) -> str:
     lines = [
         repr(data),
         f"Preset {settings.preset}: {settings.size} px patches, stride {settings.stride}, {scale}.",
-        f"Training for {settings.epochs} epochs in {settings.precision}{judged}.",
+        f"{_training(plan)}{judged}.",
         *_folds_line(plan),
         "",
         patches_table(study).to_string(index=False),

@@ -8,9 +8,8 @@ __all__ = ['Run']
 # %% ../../nbs/studies/run.ipynb #c02
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -20,9 +19,10 @@ from ..core.machine import gpus, has_bfloat16
 from ..core.progress import announce
 from ..core.tables import read_stored_table, table_digest, write_table
 from ..execution.provenance import Attempt, Provenance, record_seconds
-from ..inference.model import Card, Model, load_model
+from ..inference.card import Card
+from ..inference.model import Model, load_model
 from ..networks.backend import gpu_in_use, keras, uses_onednn
-from ..networks.converting import in_float32
+from ..networks.converting import in_float32, weights_digest
 from ..scoring.score_files import PARTS, SCORING_FILE, Scoring
 from .arms import Arm
 from .plan import Plan
@@ -38,8 +38,7 @@ from wsilab.studies.store import (
     record_damage,
     refuse_changes,
 )
-from ..tasks.settings import ClassifySettings
-from ..tasks.task import Lesson, Task, Trained, Watch
+from ..tasks.task import Lesson, Trained, Watch
 
 # %% ../../nbs/studies/run.ipynb #c03
 def _begin(folder: Path, provenance: Provenance) -> None:
@@ -94,21 +93,12 @@ class Run:
             _begin(folder, provenance)
         return Run(plan=plan, arm=arm, seed=seed, lessons=lessons, folder=folder)
 
-    @property
-    def task(self) -> Task[Any]:
-        """The task with this arm's settings, and the place of any file of weights."""
-        task = self.plan.task(self.arm)
-        if not isinstance(task.settings, ClassifySettings):
-            return task
-        weights = self.plan.study.weights_file(self.plan.out, task.settings.weights)
-        return replace(task, settings=task.settings.changed({"weights": weights}))
-
     def train(self, watch: Watch = None) -> Model:
         """Train and save the model; or load it, if that has been done."""
         if is_trained(self.folder):
             return load_model(self.folder / MODEL_FILE)
-        task, histories, best = self.task, [], None
-        for lesson in self.lessons:
+        task, histories, best = self.plan.task(self.arm), [], None
+        for lesson in (self.plan.ready(self.arm, self.seed, one) for one in self.lessons):
             if len(self.lessons) > 1:
                 announce(f"Network {lesson.number} of {len(self.lessons)}, on {len(lesson.patches):,} patches")
             trained = task.train(lesson, self.folder, watch)
@@ -121,7 +111,7 @@ class Run:
     def _keep(self, lesson: Lesson, trained: Trained, history: pd.DataFrame) -> Model:
         plan, source, split = self.plan, lesson.source, self.plan.study.split(self.seed)
         training, validation = plan.patches(self.arm, self.seed, "train"), lesson.all_validation
-        roles = plan.study.classes
+        roles, task, network = plan.study.classes, plan.task(self.arm), in_float32(trained.network)
         card = Card(
             classes=lesson.classes,
             positive=roles.positive if roles.positive in lesson.classes else None,
@@ -132,9 +122,11 @@ class Run:
             trained_on=source.seen(training, split.slides("train")),
             validated_on=source.seen(validation, split.slides("validation")),
             generated=source.generated,
-            **plan.task(self.arm).card(source, lesson.classes, plan.study.grid),
+            weights=weights_digest(network),
+            flips=task.settings.flips,
+            **task.card(lesson, plan.study.grid),
         )
-        patches = lesson.patches
+        patches = trained.patches
         if plan.study.kind == "classifier":  # which lists every window
             drawn = training.assign(drawn=training.index.isin(patches.index))
             patches = pd.concat([drawn, plan.held_out(self.arm, self.seed).assign(drawn=False)])
@@ -145,8 +137,8 @@ class Run:
         )
         write_table(self.folder / "history.csv", history)
         slides = source.cohort.only(split.slides("train")) if source.cohort else ()
-        record_damage(self.folder, lesson.patches, trained.damaged, slides)
-        model = Model(in_float32(trained.network), card)
+        record_damage(self.folder, trained.patches, trained.damaged, slides)
+        model = Model(network, card.after(lesson.start.card) if lesson.start.card else card)
         model.save(self.folder / MODEL_FILE)
         return model
 
@@ -173,7 +165,10 @@ class Run:
     def _result(self, model_fingerprint: str) -> Result:
         plan, arm, seed, lesson = self.plan, self.arm, self.seed, self.lessons[0]
         task, classes, split, quota = plan.task(arm), plan.study.classes, plan.study.split(seed), plan.quota(arm, seed)
-        annotated = plan.annotated(arm, seed)
+        annotated, patches = plan.annotated(arm, seed), lesson.patches
+        if task.settings.mining:  # those on which it ended
+            patches = read_stored_table(self.folder / "patches.parquet")
+            patches = patches[patches["drawn"]] if "drawn" in patches else patches
         if quota.cut:
             annotated.loc[plan.cut_patients(arm, seed), quota.cut.name] = 0
         return Result(
@@ -184,9 +179,9 @@ class Run:
             model=model_fingerprint,
             quota=quota,
             steps=lesson.steps,
-            cancer_patients=cancer_patients(lesson.patches, classes.positive),
+            cancer_patients=cancer_patients(patches, classes.positive),
             patches=len(lesson.patches),
-            trained_pixels=tuple(task.amounts(lesson.patches, classes.names)),
+            trained_pixels=tuple(task.amounts(patches, classes.names)),
             annotated_pixels=tuple(annotated.sum().tolist()),
             metrics=task.measure(self.folder, "test", split.roles, classes),
             validation_metrics=task.measure(self.folder, "validation", split.roles, classes),

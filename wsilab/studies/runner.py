@@ -27,6 +27,7 @@ from .plan import Plan, Windows
 from .planning import join_study, open_data, plan_study
 from .preview import preview, sweep_arms
 from .store import ERROR_FILE, own_result, read_result
+from ..tasks.settings import is_own_network
 
 # %% ../../nbs/studies/runner.ipynb #c04
 def _is_done(notebook: str, folder: Path) -> bool:
@@ -61,8 +62,9 @@ def _parameters(plan: Plan, arm: Arm, seed: int) -> dict[str, Any]:
     """Return what a run's notebook is given: the study's settings, and the arm by its name."""
     study, out = plan.study, plan.out.absolute()
     parameters = {"cohort": str(plan.windows.data.path.absolute()), "out": str(out), **study.used(study.settings)}
-    if "weights" in parameters:
-        parameters["weights"] = study.weights_file(out, parameters["weights"])
+    parameters |= plan.pins.located(study.settings)
+    if is_own_network(study.settings.network):  # the run finds it saved, and must not be told to import it
+        del parameters["network"]
     if study.kind == "study":
         parameters |= {"arm": arm.name, "distribution": study.settings_of(arm).distribution, "seed": seed}
     return parameters

@@ -28,6 +28,7 @@ from ..tasks.task import Data
 # %% ../../nbs/studies/splits.ipynb #c04
 FOLD_COLUMN = "fold"
 MOST_FOLDS = 100
+_SEEN = "seen"  # the set of patients who train, and cannot be held out
 
 
 def table_column(slides: Mapping[str, SlideFacts], typed: str) -> str:
@@ -72,6 +73,7 @@ class Splitter:
     method: str = "search"
     validating: bool = True  # whether patients are held out for validation
     barren: Collection[str] = ()  # the slides on which there is nothing to score
+    seen: Collection[str] = ()  # the slides whose patients may only train
 
     @cached_property
     def _owners(self) -> pd.Series:
@@ -80,11 +82,9 @@ class Splitter:
 
     @cached_property
     def _given(self) -> pd.Series:
-        return (
-            pd.Series({name: one.given_split for name, one in self.slides.items()}, dtype=str)
-            .groupby(self._owners)
-            .first()
-        )
+        splits = pd.Series({name: one.given_split for name, one in self.slides.items()}, dtype=str)
+        given = splits.groupby(self._owners).first()
+        return given.mask(given.index.isin(self._owners[list(self.seen)]), _SEEN)
 
     @cached_property
     def _counts(self) -> pd.DataFrame:
@@ -101,7 +101,18 @@ class Splitter:
         return pd.Index(self._owners.drop(list(self.barren)).unique()).sort_values()
 
     def _hold_out(self, sets: pd.Series, wanted: list[str], fold: str = "") -> Split:
-        if (sets == "train").sum() <= len(wanted):
+        free = (sets == "train").sum()
+        if self.seen:  # there are patients to train on, so even the last of the others may be tested
+            if free <= len(wanted) and "validation" in wanted:
+                wanted = [name for name in wanted if name != "validation"]
+            if wanted and free == 1:
+                sets, wanted = sets.replace("train", "test"), []
+            if wanted and not free:
+                raise WsilabError(
+                    f"The model of `start_from` has seen every patient in {self.data.path}, so none can be tested. "
+                    "Add patients that it has not seen, or fine-tune without a test by `wsilab train`."
+                )
+        elif free <= len(wanted):
             roles = " and ".join(wanted) or "test"
             remedy = "Add patients or, for a trial of a U-Net, use `-p validation patches`."
             raise WsilabError(f"{self.data.path} has too few training patients to hold out some for {roles}. {remedy}")
@@ -112,7 +123,7 @@ class Splitter:
                 if not set(names) <= set(moved[self._scorable]):  # only then do the tasks part ways
                     moved = hold_out_patients(self._counts.loc[self._scorable], sets, names, self.method)
             sets = moved
-        return Split(self._owners.map(sets).to_dict(), fold)
+        return Split(self._owners.map(sets.replace(_SEEN, "train")).to_dict(), fold)
 
     def fixed(self, needs_test: bool = True) -> Split:
         """Keep the splits that are given, and hold out a fifth of the training patients for each that is lacking.
@@ -122,7 +133,7 @@ class Splitter:
         if not self.slides:
             return Split({})
         given = set(self._given) - {""}
-        if given and "train" not in given:
+        if given and given.isdisjoint(["train", _SEEN]):
             raise WsilabError(f"{self.data.path} marks no slide as `train`. Mark some, or remove the `split` column.")
         wanted = ["validation"] if self.validating and "validation" not in given else []
         if "test" not in given and (needs_test or "validation" not in given):
@@ -162,7 +173,7 @@ class Splitter:
         """Return the splits of one round, in which every patient but a given test split is tested once."""
         if not self.slides:
             raise WsilabError(f"{self.data.path} does not say whose each patch is, so it cannot be dealt into folds.")
-        patients = self._given.index[self._given != "test"]
+        patients = self._given.index[~self._given.isin(["test", _SEEN])]
         if isinstance(folds, str):
             dealt = self._folds_in(table_column(self.slides, folds), patients)
         elif 2 <= folds <= len(patients):
@@ -177,6 +188,7 @@ class Splitter:
         splits = []
         for name in names:
             sets = (dealt == name).map({True: "test", False: "train"}).reindex(self._given.index, fill_value="unused")
+            sets = sets.mask(self._given == _SEEN, _SEEN)
             splits.append(self._hold_out(sets, ["validation"] if self.validating else [], name))
         return splits
 

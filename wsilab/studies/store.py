@@ -27,10 +27,11 @@ from wsilab.cohorts.outputs import (
     STUDY_FILE,
 )
 from ..core.errors import WsilabError, listed
-from ..core.files import fingerprint, require_utf8
+from ..core.files import require_utf8
 from ..core.records import Record
 from ..labels.classes import Classes
 from ..labels.labelled import LabelledSlide
+from ..networks.encoders import EncoderReference
 from ..patches.sampling import Quota
 from ..patches.sources import Source
 from ..scoring.score_files import LESIONS_FILE, SCORES_FILE, SCORING_FILE
@@ -169,7 +170,10 @@ class Study(Work):
     settings: Annotated[SegmentSettings | ClassifySettings, Field(discriminator="task")]
     arms: dict[str, dict[str, Any]] = Field(default_factory=dict)  # name -> changes; the first is the reference
     folds: dict[int, Split] = Field(default_factory=dict)  # by seed, in whole rounds
-    files: dict[str, str] = Field(default_factory=dict)  # fingerprint -> the file of weights, relative to the folder
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprint -> a file of weights or a model; relative paths
+    encoders: dict[str, EncoderReference] = Field(default_factory=dict)  # by their names in the settings
+    networks: dict[str, str] = Field(default_factory=dict)  # a user's own `network` -> a hash of its layers
+    seen: tuple[str, ...] = ()  # the slides that a model of `start_from` has seen, which only ever train
     by: tuple[str, ...] = ()  # the columns by which reports break the results down
     patches: dict[str, dict[str, int]]  # split, or "all" under folds -> category -> the reference arm's patches
     pixels: dict[str, tuple[int, ...]]  # slide -> output pixels of each class, when segmenting
@@ -204,16 +208,6 @@ class Study(Work):
     def run_folder(self, out: Path, arm: str, seed: int) -> Path:
         """Return the folder of a run of the study in `out`."""
         return out / "runs" / run_name(arm, seed) if self.kind == "study" else out
-
-    def weights_file(self, out: Path, weights: str) -> str:
-        """Return where the `weights` of some settings lie. A file is known by its content, so it may move."""
-        if weights not in self.files:
-            return weights
-        if not (path := out / self.files[weights]).is_file() or fingerprint(path) != weights:
-            raise WsilabError(
-                f"The file of `weights`, {path}, has moved or changed. Give it again with -p weights FILE."
-            )
-        return str(path)
 
 
 class Result(Record):

@@ -7,7 +7,7 @@ __all__ = ['Classify']
 
 # %% ../../nbs/tasks/classify.ipynb #c02
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,20 +18,23 @@ from ..cohorts.checks import checked_cohort
 from ..cohorts.cohort import Cohort, Scale
 from ..cohorts.outputs import EXTRACTION_FILE
 from ..core.errors import WsilabError, listed
-from ..core.files import digest
-from ..core.tables import table_digest
+from ..inference.card import Card
+from ..labels.classes import spelt_as
+from ..networks.weights import read_weights
+from ..patches.mining import Numbers
 from ..patches.sources import Source, cohort_source, fingerprinted
 from ..patches.windows import annotated_cells
 from ..slides.raster import UNKNOWN
 from .settings import ClassifySettings
-from .task import Data, Lesson, Roles, ScoringGrid, Task, Trained, Unseen, Watch
+from .task import Data, Lesson, Roles, ScoringGrid, Start, Task, Trained, Unseen, Watch
 
 if TYPE_CHECKING:
-    from wsilab.inference.model import Card, Model
+    from wsilab.inference.model import Model
     from wsilab.networks.backend import Network
+    from wsilab.networks.features import Encoder
 
 # %% ../../nbs/tasks/classify.ipynb #c05
-def _folder_for(card: "Card", source: Source) -> Source:
+def _folder_for(card: Card, source: Source) -> Source:
     """Refuse a folder of patches that was cut otherwise than the model's."""
     path = source.path
     extracted = (path / EXTRACTION_FILE).exists()
@@ -51,13 +54,13 @@ def _folder_for(card: "Card", source: Source) -> Source:
     return source
 
 
-def _cohort_for(card: "Card", whole: Cohort) -> Source:
+def _cohort_for(card: Card, whole: Cohort) -> Source:
     cohort = checked_cohort(whole.tested())
     card.scale.check(labelled.slide for labelled in cohort)
     return cohort_source(cohort, card.size, card.scale)
 
 
-def _unseen(card: "Card", source: Source) -> Unseen:
+def _unseen(card: Card, source: Source) -> Unseen:
     """Return the patches to score, with their classes spelt as the model's."""
     patches, path = source.patches, source.path
     spelling = {name.casefold(): name for name in card.classes}
@@ -189,14 +192,26 @@ class Classify(Task[ClassifySettings]):
         """Give each of the `networks` its own subset and its own last layer."""
         return [1000 * seed + number for number in range(1, self.settings.networks + 1)]
 
-    def network(self, classes: int, seed: int) -> "Network":
-        """Return a ResNet18 with the `weights` in all but its last layer."""
-        from wsilab.networks.resnet import fill, read_weights, resnet18
+    def _input_side(self, source: Source) -> int | None:
+        """Return the side to which a ResNet18 enlarges these patches, if it does."""
+        return self.settings.enlarge_to if source.size < self.settings.enlarge_to else None
 
-        network = resnet18(classes, seed, self.settings.policy)
-        if (weights := read_weights(self.settings.weights)) is not None:
-            fill(network, weights)
+    def built_in_network(self, lesson: Lesson) -> "Network":
+        """Return a ResNet18 with the `weights` in all but its last layer."""
+        from wsilab.networks.resnet import fill, resnet18
+
+        network = resnet18(len(lesson.classes), lesson.seed, self.settings.policy, self._input_side(lesson.source))
+        fill(network, read_weights(lesson.start.weights))
         return network
+
+    def classes_after(self, card: Card, learnt: Sequence[str]) -> tuple[str, ...]:
+        """Refuse a model that lacks one of the classes, or that takes patches of another size."""
+        classes = spelt_as(card.classes, learnt)
+        if new := [name for name in learnt if name not in classes]:
+            raise WsilabError(f"The model of `start_from` has the classes {listed(classes)}, and not {listed(new)}.")
+        if self.settings.size != card.size:
+            raise WsilabError(f"The model of `start_from` takes patches of {card.size} px, not {self.settings.size}.")
+        return classes
 
     def train(self, lesson: Lesson, folder: Path, watch: Watch = None) -> Trained:
         """Train a network, and add its loss on all validation patches, by which a run chooses among several."""
@@ -209,41 +224,54 @@ class Classify(Task[ClassifySettings]):
         loss = validation_loss(trained.network, examples, self.settings.batch_size, self.loss(rows, classes))
         return replace(trained, history=trained.history.assign(network=lesson.number, whole_validation_loss=loss))
 
-    def _train_head(self, lesson: Lesson) -> Trained:
-        """Fit a last layer to the features of the frozen network, which are computed once for all runs."""
-        from wsilab.networks.frozen import Encoder, fit_head
-        from wsilab.networks.resnet import read_weights
+    def frozen_encoder(self, source: Source, start: Start, seed: int) -> "tuple[Encoder, Network | None]":
+        """Return the frozen encoder and, if it is our ResNet18, the network that a saved model holds of it."""
+        from wsilab.networks.frozen import frozen_resnet, hub_encoder, network_encoder
 
-        source, classes = lesson.source, lesson.classes
-        encoder = Encoder(read_weights(self.settings.weights), lesson.seed)
-        slides = [labelled.cache_key() for labelled in source.cohort or ()]
-        key = digest(table_digest(source.patches.reset_index()), source.size, asdict(source.scale), slides)
-        all_features, all_targets = encoder.features(source.examples(source.patches, source.classes), key)
+        if start.encoder:
+            return hub_encoder(start.encoder), None
+        network = frozen_resnet(start.weights, seed, self._input_side(source))
+        return network_encoder(network), network
+
+    def _train_head(self, lesson: Lesson) -> Trained:
+        """Fit a last layer to the features of the frozen encoder. After each round of mining it is fitted again."""
+        from wsilab.networks.frozen import Head, fit_head
+
+        source, classes, miner = lesson.source, lesson.classes, lesson.miner()
+        encoder, network = self.frozen_encoder(source, lesson.start, lesson.seed)
 
         def features_and_targets(patches: pd.DataFrame) -> tuple[Any, Any]:
-            rows = source.patches.index.get_indexer(patches.index)
-            targets = pd.Index(classes).get_indexer(patches["class"])
-            return all_features[rows], np.where(all_targets[rows] == UNKNOWN, UNKNOWN, targets).astype(np.uint8)
+            features, targets = encoder.features(source, patches), pd.Index(classes).get_indexer(patches["class"])
+            return np.nan_to_num(features), np.where(np.isnan(features[:, 0]), UNKNOWN, targets).astype(np.uint8)
 
-        features, targets = features_and_targets(lesson.patches)
-        head, history = fit_head(
-            features,
-            targets,
-            *features_and_targets(lesson.all_validation),
-            len(classes),
-            self.class_weights(lesson.patches, classes),
-            held_out_weights=self.class_weights(lesson.all_validation, classes),
-        )
+        (features, targets), validation = map(features_and_targets, (lesson.windows, lesson.all_validation))
+
+        def fitted() -> tuple[Head, pd.DataFrame]:
+            chosen = miner.chosen if miner else slice(None)
+            weights, held_out = (self.class_weights(rows, classes) for rows in (lesson.patches, lesson.all_validation))
+            return fit_head(
+                features[chosen], targets[chosen], *validation, len(classes), weights, held_out_weights=held_out
+            )
+
+        def answers(numbers: Numbers) -> list[tuple[Any, Any]]:
+            return [(head.logits(features[numbers]), targets[numbers])]
+
+        head, history = fitted()
+        for number in range(lesson.mining):
+            assert miner
+            miner.mine(number, answers)
+            head, history = fitted()
         history = history.assign(network=lesson.number, whole_validation_loss=history["validation_loss"].min())
-        damaged = np.flatnonzero(targets == UNKNOWN).tolist()
-        return Trained(network=encoder.with_head(head), history=history, damaged=damaged)
+        return lesson.outcome(head.on(network), history, miner, np.flatnonzero(targets == UNKNOWN).tolist())
 
-    def card(self, source: Source, classes: Sequence[str], grid: ScoringGrid) -> dict[str, Any]:
-        """Say that it answers for whole patches, and whether it knows glass."""
-        return {"answers": "patches", "glass": source.glass if source.glass in classes else None}
+    def card(self, lesson: Lesson, grid: ScoringGrid) -> dict[str, Any]:
+        """Say that it answers for whole patches, whether it knows glass, and on which encoder's features it works."""
+        names = lesson.source.glass, lesson.start.card and lesson.start.card.glass
+        glass = next((name for name in names if name in lesson.classes), None)
+        return {"answers": "patches", "glass": glass, "encoder": lesson.start.encoder}
 
     @staticmethod
-    def unseen(card: "Card", data: Data, enlarge: bool) -> Unseen:
+    def unseen(card: Card, data: Data, enlarge: bool) -> Unseen:
         """Return the annotated cells of the test slides, or a folder's test patches."""
         unseen = _unseen(card, _cohort_for(card, data) if isinstance(data, Cohort) else _folder_for(card, data))
         if not enlarge:

@@ -8,7 +8,7 @@ __all__ = ['DEFAULT_MPP', 'usual_downsample', 'Segment']
 # %% ../../nbs/tasks/segment.ipynb #c02
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,19 +20,22 @@ from ..cohorts.checks import checked_cohort
 from ..cohorts.cohort import Cohort, Scale
 from ..cohorts.identity import Fingerprints
 from ..core.errors import WsilabError, listed
-from ..labels.classes import Classes, class_order
-from ..patches.batches import windows
+from ..inference.card import Card
+from ..labels.classes import Classes, class_order, spelt_as
+from ..networks.weights import read_weights
+from ..patches.batches import Batch, Examples, windows
 from ..patches.index import index_patches
 from ..patches.sources import Source
 from ..scoring.metrics import MEASURED, overlaps
 from ..scoring.score_files import SCORING_FILE, Scoring
+from ..slides.raster import UNKNOWN
 from .settings import SegmentSettings
-from .task import Data, Roles, ScoringGrid, Task, Unseen
+from .task import Data, Lesson, Roles, ScoringGrid, Task, Unseen
 
 if TYPE_CHECKING:
-    from wsilab.inference.model import Card, Model
+    from wsilab.inference.model import Model
     from wsilab.networks.backend import Network
-    from wsilab.networks.unet import UNet
+    from wsilab.networks.unet import PretrainedUNet, UNet
 
 # %% ../../nbs/tasks/segment.ipynb #c04
 DEFAULT_MPP = 2.0  # the paper's scale: an eighth of a 40x scan
@@ -50,7 +53,17 @@ def _cohort(data: Data) -> Cohort:
 
 
 def _source(cohort: Cohort, patches: pd.DataFrame, size: int, scale: Scale) -> Source:
-    return Source.of_cohort(cohort, patches, size, scale, lambda rows, _: windows(cohort, rows, size, scale))
+    def examples(rows: pd.DataFrame, classes: Sequence[str]) -> Examples:
+        own, numbers = windows(cohort, rows, size, scale), np.full(256, UNKNOWN, np.uint8)
+        numbers[: len(classes)] = class_order(classes, cohort.classes)
+
+        def renumbered(number: int) -> Batch:
+            pixels, labels = own.read(number)
+            return pixels, numbers[labels]
+
+        return own if tuple(classes) == tuple(cohort.classes) else replace(own, read=renumbered)
+
+    return Source.of_cohort(cohort, patches, size, scale, examples)
 
 
 def _slides(roles: Roles) -> pd.DataFrame:
@@ -130,24 +143,38 @@ class Segment(Task[SegmentSettings]):
         return self.settings.mixed == "cancer"
 
     @property
-    def unet(self) -> "UNet":
-        """The plan of the network."""
-        from wsilab.networks.unet import UNet
+    def unet(self) -> "UNet | PretrainedUNet":
+        """The plan of the one of our networks that the settings name."""
+        from wsilab.networks.unet import PretrainedUNet, UNet
 
+        if self.settings.network == "resnet18":
+            return PretrainedUNet(self.settings.depth)
         compact = self.settings.network == "compact"
         factors = (1, 2, 3, 4) if compact else (1, 2, 4, 8, 16)
         return UNet(widths=tuple(self.settings.width * factor for factor in factors), compact=compact)
 
-    def network(self, classes: int, seed: int) -> "Network":
-        """Return a U-Net with random weights."""
-        return self.unet.build(classes, seed, self.settings.policy)
+    def built_in_network(self, lesson: Lesson) -> "Network":
+        """Return a U-Net with random weights, or with a ResNet18's in its encoder."""
+        from wsilab.networks.resnet import fill
 
-    def card(self, source: Source, classes: Sequence[str], grid: ScoringGrid) -> dict[str, Any]:
+        network = self.unet.build(len(lesson.classes), lesson.seed, self.settings.policy)
+        fill(network, read_weights(lesson.start.weights))
+        return network
+
+    def classes_after(self, card: Card, learnt: Sequence[str]) -> tuple[str, ...]:
+        """Refuse a model with other classes, or whose pooling does not divide a patch."""
+        class_order(card.classes, learnt)
+        if self.settings.size % card.multiple:
+            raise WsilabError(f"The model of `start_from` needs a `size` that is a multiple of {card.multiple}.")
+        return spelt_as(card.classes, learnt)
+
+    def card(self, lesson: Lesson, grid: ScoringGrid) -> dict[str, Any]:
         """Say how a slide may be tiled, and in which regions it is scored."""
-        return {"reach": self.unet.reach, "multiple": self.unet.multiple, "region": self._region(grid)}
+        network = lesson.start.card or self.unet
+        return {"reach": network.reach, "multiple": network.multiple, "region": self._region(grid)}
 
     @staticmethod
-    def unseen(card: "Card", data: Data, enlarge: bool) -> Unseen:
+    def unseen(card: Card, data: Data, enlarge: bool) -> Unseen:
         """Return the test slides."""
         _cohort(data).require_positive()
         class_order(card.classes, _cohort(data).classes)

@@ -7,8 +7,6 @@ __all__ = ['show_metrics', 'show_overlaps', 'show_differences', 'write_tables', 
            'show_patches', 'show_pixels', 'show_gap']
 
 # %% ../../nbs/views/comparison.ipynb #c02
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import pandas as pd
 
@@ -19,6 +17,7 @@ from ..scoring.estimates import seed_interval, welch
 from ..scoring.metrics import METRICS
 from ..scoring.shift import Gap
 from ..studies.analysis import EQUAL_RECALL, FEW_ARMS, Analysis
+from ..studies.arms import short_name
 from ..studies.breakdown import by_group, by_slide_and_patient
 from ..studies.preview import arms_table, patches_table
 from ..studies.results import Results
@@ -139,7 +138,7 @@ def show_groups(page: Page, analysis: Analysis) -> None:
 def _named(study: Study, settings: dict[str, object]) -> dict[str, object]:
     """Return settings in which a file has its name in place of its fingerprint."""
     return {
-        name: Path(study.files[str(value)]).name if value in study.files else value for name, value in settings.items()
+        name: short_name(study.files[str(value)]) if value in study.files else value for name, value in settings.items()
     }
 
 
