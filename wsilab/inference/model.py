@@ -177,7 +177,12 @@ class Model:
         if not data:
             raise WsilabError("Give the cohorts, datasets or folders of patches on which you trained the network.")
         trained_on = pooled_fingerprints([self.card.trained_on, *map(fingerprints_of, data)])
-        changes = {"weights": weights_digest(self.network), "trained_on": trained_on, "origin": None}
+        changes = {
+            "weights": weights_digest(self.network),
+            "trained_on": trained_on,
+            "trained_elsewhere": False,
+            "origin": None,
+        }
         return Model(self.network, self.card.model_copy(update=changes), self.precision)
 
     def __repr__(self) -> str:
