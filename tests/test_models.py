@@ -35,7 +35,7 @@ def by_colour(scale=LEVEL_0):
 @pytest.mark.parametrize("preset", ["standard", "quick", pytest.param("paper", marks=pytest.mark.slow)])
 def test_large_tiles_equal_single_patches(tmp_path, preset):
     settings = SegmentSettings.resolve({"preset": preset, "precision": "float32"})
-    unet, network, region = Segment(settings).unet, Segment(settings).network(3, seed=1), settings.size // 2
+    unet, network, region = Segment(settings).unet, Segment(settings).unet.build(3, seed=1), settings.size // 2
     network.layers[-2 if preset == "paper" else -3].kernel.assign(
         network.get_weights()[-2] / (200 if preset == "paper" else 1)
     )
@@ -66,7 +66,7 @@ def test_large_tiles_equal_single_patches(tmp_path, preset):
 @pytest.mark.slow
 def test_the_papers_network_takes_steps(tmp_path):
     settings = SegmentSettings.resolve({"preset": "paper"})
-    network = Segment(settings).network(3, seed=1)
+    network = Segment(settings).unet.build(3, seed=1)
     kernels = np.concatenate([weights.ravel() for weights in network.get_weights() if weights.ndim == 4])
     assert round(network.count_params() / 1e6, 1) == 31.0
     assert (kernels.mean(), kernels.std()) == pytest.approx((0, 0.05), abs=1e-4)

@@ -100,8 +100,22 @@ def test_arms_bring_what_goes_with_their_networks(cohort, tmp_path):
     assert starts(vary={"network": "compact,resnet18"}) == [("compact", ""), ("resnet18", "imagenet")]
     assert starts(vary={"width": "4,16"}) == [("compact", "")] * 2
     assert starts(vary={"weights": "imagenet,random"}) == [("resnet18", "imagenet"), ("resnet18", "random")]
+    assert starts(weights="random", vary={"network": "compact,resnet18"}) == [("compact", ""), ("resnet18", "random")]
+    old = model_that_saw(tmp_path.parent / "old.keras", cohort)
+    assert starts(network="compact", vary={"start_from": ["none", old]}) == [("compact", ""), ("", "")]
+    assert starts(start_from=old, arms={"tuned": {}, "new": {"start_from": "none"}})[1] == ("resnet18", "imagenet")
     with pytest.raises(WsilabError, match="contradict"):
-        starts(weights="random", vary={"network": "compact,resnet18"})
+        starts(start_from=old, vary={"network": "compact,resnet18"})
+    with pytest.raises(WsilabError, match="`width` would make no difference"):
+        starts(network="resnet18", vary={"width": "4,16"})
+
+
+def test_each_network_has_its_own_learning_rate_unless_one_is_given(cohort, tmp_path):
+    def rates(**given):
+        plan = planned(cohort, tmp_path, size=32, preset="quick", vary={"network": "compact,resnet18"}, **given)
+        return [plan.study.settings_of(arm).learning_rate for arm in plan.arms]
+
+    assert (rates(), rates(learning_rate=0.001)) == ([0.003, 0.001], [0.001, 0.001])
 
 
 def test_offline_the_refusal_gives_both_ways_out_and_the_demo_needs_no_download(cohort, tmp_path, monkeypatch):
@@ -201,7 +215,7 @@ def test_an_own_network_is_checked_first_and_never_imported_for_a_stored_file(co
 
     (tmp_path / "my_networks.py").write_text(OWN.replace("Conv2D(4,", "Conv2D(16,"))
     with pytest.raises(WsilabError, match="now has other layers"):
-        joined(cohort, out, distribution="natural", seeds=2, network="my_networks:build")
+        joined(cohort, out, distribution="natural", seeds=1, network="my_networks:build")
 
 
 @pytest.mark.slow

@@ -83,7 +83,6 @@ def fit_head(
     validation_targets: ClassMap,
     n_classes: int,
     weights: Sequence[float] | None = None,
-    seed: int = 0,
     *,
     held_out_weights: Sequence[float] | None = None,
 ) -> tuple[Head, pd.DataFrame]:
@@ -100,7 +99,7 @@ def fit_head(
     mean, spread = features.mean(axis=0), features.std(axis=0)
     spread = np.maximum(spread, 0.01 * spread.mean() + 1e-6)  # or a feature that hardly varies would magnify rounding
     standardised, patch_weights = (features - mean) / spread, np.array(weights)[targets]
-    regression = LogisticRegression(warm_start=True, max_iter=200, tol=1e-3, random_state=seed)
+    regression = LogisticRegression(warm_start=True, max_iter=200, tol=1e-3)
     validated, lowest, history = np.any(validation_targets != UNKNOWN), math.inf, []
     for epoch, penalty in enumerate(_PENALTIES if validated else _PENALTIES[:_STEPS_WITHOUT_VALIDATION], 1):
         started = time.perf_counter()

@@ -20,7 +20,7 @@ from ..core.files import file_name
 from ..core.typed import setting_name
 from ..labels.classes import PAPER_CLASSES, Classes
 from ..patches.sampling import distribution_name
-from ..tasks.settings import STARTS, Settings
+from ..tasks.settings import STARTS, Settings, named
 
 # %% ../../nbs/studies/arms.ipynb #c04
 Kind = Literal["study", "classifier", "model"]  # what `wsilab study`, `classify` and `train` make
@@ -39,6 +39,7 @@ SHARED = (
     "background",
 )
 _NOT_WHEN_FROZEN = ("epochs", "batch_size", "learning_rate", "schedule", "turns", "stain", "zoom", "blur", "precision")
+_USED_BY = {"width": ("compact", "paper"), "depth": ("resnet18",), "enlarge_to": ("resnet18",)}
 UNUSED: dict[Kind, tuple[str, ...]] = {
     "study": ("max_per_class", "seed"),
     "classifier": ("task", "distribution", "total", "max_total", "folds", "metric", "margin"),
@@ -151,12 +152,29 @@ def _checked(
         )
     if "distribution" in changes:
         changes = {**changes, "distribution": distribution_name(changes["distribution"], classes)}
+    if changes.keys() & set(STARTS):  # the arm's choice takes the place of the study's
+        given = {key: value for key, value in given.items() if key not in (*STARTS, "weights", "width", "frozen")}
     if changes.keys() & {*STARTS, "weights", "width"}:
         changes = {**changes, **settings.implied({**given, **changes}, dict(settings))}
     own = settings.changed(changes, f"The arm '{name}'")
-    if getattr(own, "frozen", False) and (idle := [f"`{key}`" for key in changes if key in _NOT_WHEN_FROZEN]):
-        raise WsilabError(f"The arm '{name}' is `frozen`, so {listed(idle)} would make no difference to it.")
     return {key: getattr(own, key) for key in changes}
+
+
+def _refuse_idle(arms: Sequence[Arm], settings: Settings, given: Mapping[str, Any]) -> None:
+    """Refuse an arm's setting that its network does not use, and a `given` start that every arm replaces."""
+    for arm in arms:
+        own = settings.changed(arm.changes)
+        is_frozen = getattr(own, "frozen", False)
+        unused = [
+            *(_NOT_WHEN_FROZEN if is_frozen else ()),
+            *(key for key, users in _USED_BY.items() if own.network not in users),
+        ]
+        if idle := [f"`{key}`" for key in arm.changes if key in unused]:
+            trains = "is `frozen`" if is_frozen else f"trains {own.network or 'a saved model'}"
+            raise WsilabError(f"The arm '{arm.name}' {trains}, so {listed(idle)} would make no difference to it.")
+    for key in (*STARTS, "weights"):
+        if arms and named(given.get(key, "")) and all(arm.changes.get(key) == "" for arm in arms):
+            raise WsilabError(f"`{key}` and the arms contradict each other: each arm trains something else.")
 
 
 def _varied(name: str, value: object, settings: Settings, classes: Classes, given: Mapping[str, Any]) -> Arm:
@@ -193,4 +211,5 @@ def asked_arms(request: Request, settings: Settings, classes: Classes) -> list[A
             changes["stride"] = max(1, settings.stride * changes["size"] // settings.size)
         if arms.setdefault(name, Arm(name, changes)).changes != changes:
             raise WsilabError(f"Two arms would be named '{name}'. Give them names of their own under `arms`.")
+    _refuse_idle(list(arms.values()), settings, request.settings)
     return list(arms.values())

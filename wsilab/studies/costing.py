@@ -59,7 +59,7 @@ def _by_expected_cost(results: Results[Study], run: str, costs: Costs) -> tuple[
     training = study.patches.get("train") or study.patches["all"]
     if result.annotated_pixels and not result.quota.cut:
         training = dict(zip(study.classes.names, result.annotated_pixels, strict=True))
-    learnt = [name for name in scored_classes(rows) if training.get(name)]
+    learnt = [name for name in scored_classes(rows) if training.get(name) or rows[f"p_{name}"].any()]
     classes = pd.Index(dict.fromkeys([*learnt, *scored_classes(rows), *study.classes.names]).keys())
     patches = read_stored_table(results.folder / run / "patches.parquet")
     drawn, validating = (
@@ -67,7 +67,9 @@ def _by_expected_cost(results: Results[Study], run: str, costs: Costs) -> tuple[
         for part in (patches[patches["drawn"]] if "drawn" in patches else patches, rows[rows["split"] == "validation"])
     )
     trained = drawn * class_weights(drawn, study.settings_of(result.arm).class_weights)
-    factors = prior_factors(list(trained), [training[name] + validating[name] for name in learnt])
+    factors, is_drawn = np.ones(len(learnt)), (drawn > 0).to_numpy()  # a fine-tuned model may have other classes too
+    natural = pd.Series(training).reindex(learnt, fill_value=0) + validating
+    factors[is_drawn] = prior_factors(list(trained[is_drawn]), list(natural[is_drawn]))
     matrix = costs.matrix(list(classes))
     rule = Rule(costs=tuple(map(tuple, (factors[:, None] * matrix[: len(learnt), : len(learnt)]).tolist())))
     true, probabilities = classes.get_indexer(rows["class"]), rows[[f"p_{name}" for name in learnt]].to_numpy()

@@ -14,6 +14,7 @@ from ..cohorts.outputs import EVALUATION_FILE, FORMAT_1_SCORING
 from ..core.files import locked, relative, remove, write_json
 from ..core.records import READING
 from ..core.tables import table_digest
+from ..inference.card import TRAINED_ELSEWHERE
 from ..scoring.metrics import METRICS
 from ..scoring.score_files import PARTS, SCORING_FILE, Scoring
 from .arms import Arm
@@ -34,12 +35,6 @@ if TYPE_CHECKING:
     from wsilab.inference.model import Model
 
 # %% ../../nbs/studies/evaluation.ipynb #c03
-_TRAINED_ELSEWHERE = (
-    "This network was trained further outside wsilab, so these figures hold only if that was not on these patients. "
-    "`model.having_learnt_from(…)` tells wsilab what it was trained on."
-)
-
-
 def _changes(asked: Evaluation, stored: Evaluation) -> Iterator[str]:
     """Name each way in which two evaluations differ. Under an older `reading`, labels and patients may have."""
     if (asked.model, asked.precision, asked.scale) != (stored.model, stored.precision, stored.scale):
@@ -68,7 +63,7 @@ def evaluate(model: "Model", given: Given, out: Path, enlarge: bool = False) -> 
     With `enlarge`, slides may be coarser than any that the model learnt from.
     """
     own_work(out, "evaluation")
-    card, name = model.current_card, "classify" if model.card.answers == "patches" else "segment"
+    card, name = model.current_card, model.card.task
     unseen = TASKS[name].unseen(card, open_data(given, check=False), enlarge)
     source, scored = unseen.source, set(unseen.rows["slide"].unique())
     slides = {slide: facts for slide, facts in slide_facts(source.cohort or source).items() if slide in scored}
@@ -82,7 +77,7 @@ def evaluate(model: "Model", given: Given, out: Path, enlarge: bool = False) -> 
         scale=source.scale,
         region=card.size if name == "classify" else card.region_side,
         windows=table_digest(unseen.rows) if name == "classify" else "",
-        notes=(*unseen.notes, *([_TRAINED_ELSEWHERE] if card.trained_elsewhere else [])),
+        notes=(*unseen.notes, *([TRAINED_ELSEWHERE] if card.trained_elsewhere else [])),
         reading=READING,
         model=model.fingerprint,
         precision=model.precision,

@@ -20,7 +20,7 @@ from ..scoring.metrics import METRICS
 from .analysis import Analysis
 from .arms import UNUSED, read_request
 from .costing import COSTS_FILE
-from .own_networks import must_be_given
+from .own_networks import layers_now, must_be_given
 from .plan import Windows
 from .planning import Given, changed_data, join_study, open_data, with_named_roles
 from .preview import preview
@@ -111,6 +111,8 @@ def train_arm(results: Results[Study], out: Path, arm: str | None, given: Mappin
         *changed_data(study, windows.data),
         *(["The settings differ."] if wanted != studied else []),
     ]
+    if not changes and is_own_network(wanted.network) and layers_now(study, wanted) not in study.networks.items():
+        changes.append("The network has other layers.")
     if changes:
         print("The study's estimate and threshold do not apply to this model.", *changes, end="\n\n")
     else:

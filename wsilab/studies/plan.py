@@ -129,7 +129,7 @@ class Plan:
         """Return a run's number of training steps. Refuse too few patches for one."""
         settings, drawn = self.study.settings_of(arm), self.quota(arm, seed).total
         trained = drawn - self._validating(arm, drawn)
-        if self.study.kind == "classifier":
+        if self.study.kind == "classifier" or getattr(settings, "frozen", False):
             return settings.epochs * max(1, trained // settings.batch_size)
         if trained < settings.batch_size:
             raise WsilabError(

@@ -8,7 +8,7 @@ __all__ = ['Given', 'open_data', 'with_named_roles', 'changed_data', 'plan_study
 # %% ../../nbs/studies/planning.ipynb #c02
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,17 +23,19 @@ from ..cohorts.outputs import STUDY_FILE
 from ..core.errors import WsilabError, listed, refuse, unknown_name
 from ..core.files import claimed_by_another, locked, relative
 from ..execution.provenance import PROVENANCE_FILE
+from ..inference.card import Card
 from ..labels.classes import Classes
-from ..networks.weights import fetch_imagenet
+from ..networks.weights import fetch_imagenet, read_weights
 from ..patches.sampling import distribution_name
 from ..patches.sources import Source, folder_source, is_patch_folder
 from . import upgrades
 from .arms import UNUSED, Arm, Kind, Request, asked_arms, distribution_arm, run_name, usual_distributions
+from .fine_tuning import check_fine_tuning, fine_tuning_notes, seen_slides, settings_from
 from .founding import found_study, new_settings, window_summary, with_rounds
 from .own_networks import checked_own_networks, save_own_networks
 from .plan import Plan, Windows
 from .splits import table_column
-from .starts import OWN_NETWORKS, Pins, asked_values, refuse_seen_patches, seen_slides, settings_from
+from .starts import OWN_NETWORKS, Pins, asked_values
 from wsilab.studies.store import (
     TASKS,
     Study,
@@ -203,34 +205,12 @@ def _seeds(request: Request, study: Study) -> tuple[int, ...]:
     return request.seeds or tuple(range(1, usual + 1))
 
 
-def _check_fine_tuning(plan: Plan, arm: Arm) -> None:
-    """Refuse an arm whose model cannot carry on with these patches, or would be scored on what it has seen."""
-    task, source, study = plan.task(arm), plan.source(arm), plan.study
-    card, own = plan.pins.card(task.settings.start_from), source.scale.mpp
-    if (answers := settings_from(card, plan.windows.data)["task"]) != study.task:
-        raise WsilabError(
-            f"The model of `start_from` is for the task {answers}, and this {study.kind} is to {study.task}."
-        )
-    if own and card.scale.mpp and not source.cohort and abs(own / card.scale.mpp - 1) > 0.1:
-        raise WsilabError(f"The patches have {own:.3g} µm/px, and the model of `start_from` {card.scale.mpp:.3g}.")
-    seen = set(seen_slides(card, plan.windows.data))
-    for seed in plan.seeds if study.folds else plan.seeds[:1]:
-        task.classes_after(card, task.classes(source, plan.patches(arm, seed, "train")))
-        if held_out := sorted(seen.intersection(study.split(seed).slides("validation", "test"))):
-            raise WsilabError(
-                f"The model of `start_from` has seen {listed(held_out)}, which the study in {plan.out} holds out. "
-                "Give all the arms together in a new folder, where those patients will only train."
-            )
-        if not study.slides:
-            refuse_seen_patches(card, plan.held_out(arm, seed), source.path)
-
-
 def _check(plan: Plan) -> None:
     """Refuse a plan with a run that could not be drawn or scored."""
     for arm in plan.arms:
         runs = (plan.study.run_folder(plan.out, arm.name, seed) for seed in plan.seeds)
         if plan.study.settings_of(arm).start_from and not all(map(is_trained, runs)):
-            _check_fine_tuning(plan, arm)
+            check_fine_tuning(plan, arm)
     for seed in plan.seeds if plan.study.folds else plan.seeds[:1]:
         for arm in plan.arms:
             try:
@@ -250,15 +230,13 @@ def _check(plan: Plan) -> None:
                 check_held_out_scale(used, split.slides("train"), source.scale.mpp)
 
 
-def _implied_by_models(request: Request, pins: Pins, data: Data) -> tuple[dict[str, Any], set[str]]:
-    """Return the settings that a new study takes from an encoder or its first model, and the slides seen by any."""
-    names = [pins.pinned({"start_from": typed})["start_from"] for typed in asked_values(request, "start_from")]
-    if not (cards := list(map(pins.card, names))):
-        return {"task": "classify"} if asked_values(request, "encoder") or asked_values(
-            request, "frozen"
-        ) else {}, set()
-    settings = settings_from(cards[0], data) | ({"task": "classify"} if request.kind == "classifier" else {})
-    return settings, {name for card in cards for name in seen_slides(card, data)}
+def _implied(request: Request, cards: Sequence[Card], data: Data) -> dict[str, Any]:
+    """Return the settings that a new study takes from the first model that it fine-tunes, or from being frozen."""
+    is_frozen = any(value.lower() != "false" for value in asked_values(request, "frozen"))
+    settings = settings_from(cards[0], data) if cards else {}
+    if request.kind == "classifier" or is_frozen or asked_values(request, "encoder"):
+        settings["task"] = "classify"
+    return settings
 
 
 def _plan(given: Given | Windows, request: Request, out: Path, bfloat16: bool | None) -> Plan:
@@ -269,15 +247,25 @@ def _plan(given: Given | Windows, request: Request, out: Path, bfloat16: bool | 
     asked = pins.pinned(request.settings)
     windows = with_named_roles(given if isinstance(given, Windows) else Windows(open_data(given)), asked, stored)
     stored = _join(stored, windows, asked, out) if stored else None
-    implied, seen = ({}, set()) if stored else _implied_by_models(request, pins, windows.data)
-    settings = stored.settings if stored else new_settings(windows.data, request.kind, implied | asked, bfloat16, seen)
+    models = [] if stored else asked_values(request, "start_from")
+    cards = [pins.card(pins.pinned({"start_from": typed})["start_from"]) for typed in models]
+    seen = {name for card in cards for name in seen_slides(card, windows.data)}
+    if stored:
+        settings: Settings = stored.settings
+    else:
+        settings = new_settings(
+            windows.data, request.kind, _implied(request, cards, windows.data) | asked, bfloat16, seen
+        )
     arms = _arms(replace(request, settings=asked), settings, windows.data.roles, stored, out)
     arms = [replace(arm, changes=pins.pinned(arm.changes)) for arm in arms]
     study = _with_arms(stored or found_study(windows, request, settings, arms, out, seen), arms, out)
     by = dict.fromkeys([*study.by, *(table_column(study.slides, name) for name in request.by)])
     seeds, added = _seeds(request, study), {"files": pins.files, "encoders": pins.encoders, "by": tuple(by)}
     study = with_rounds(study, windows, arms, seeds).model_copy(update=added)
-    return Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=seeds, joined=stored is not None)
+    plan = Plan(study=study, windows=windows, out=out, arms=tuple(arms), seeds=seeds, joined=stored is not None)
+    tuned = [arm for arm in arms if study.settings_of(arm).start_from and not (stored and arm.name in stored.arms)]
+    notes = dict.fromkeys([*study.notes, *(note for arm in tuned for note in fine_tuning_notes(plan, arm))])
+    return replace(plan, study=study.model_copy(update={"notes": tuple(notes)}))
 
 
 def plan_study(
@@ -291,15 +279,22 @@ def plan_study(
     return replace(plan, study=checked_own_networks(plan, asked_values(request, "network")))
 
 
+def _try_weights(plan: Plan, stored_arms: Collection[str]) -> None:
+    """Refuse new arms whose `weights` cannot be had, before their folder is bound to them."""
+    arms = [plan.study.settings_of(arm) for arm in plan.arms if arm.name not in stored_arms]
+    for weights in {plan.pins.located(settings)["weights"] for settings in arms}:
+        if weights == "imagenet":
+            fetch_imagenet("`-p network compact`" if plan.study.task == "segment" else "`-p weights random`")
+        else:
+            read_weights(weights)
+
+
 def join_study(given: Given | Windows, request: Request, out: Path, bfloat16: bool | None = None) -> Plan:
     """Plan the work, and store the plan in `out`. If another process stores its own meanwhile, join that one."""
     while True:
         before = read_work(out)
         plan = plan_study(given, request, out, bfloat16)
-        known = before.arms if plan.joined and isinstance(before, Study) else {}
-        if any(plan.study.settings_of(arm).weights == "imagenet" for arm in plan.arms if arm.name not in known):
-            # Before anything is stored, so that either way out can be taken in the same folder.
-            fetch_imagenet("`-p network compact`" if plan.study.task == "segment" else "`-p weights random`")
+        _try_weights(plan, before.arms if plan.joined and isinstance(before, Study) else ())
         with locked(out / ".lock"):
             if read_work(out) == before:
                 if not plan.joined:

@@ -114,6 +114,15 @@ def _folds_line(plan: Plan) -> list[str]:
     return lines
 
 
+def _mining_notes(plan: Plan) -> Iterator[str]:
+    seed = plan.seeds[0]
+    for arm in plan.arms:
+        if plan.task(arm).settings.mining and len(plan.lessons(arm, seed)[0].patches) == len(
+            plan.patches(arm, seed, "train")
+        ):
+            yield f"{arm.name} trains on every window, so `mining` has none to swap in. Give it fewer patches."
+
+
 def _training(plan: Plan) -> str:
     """Say what the first arm trains."""
     settings = plan.task(plan.arms[0]).settings
@@ -138,7 +147,7 @@ def preview(plan: Plan) -> str:
         patches_table(study).to_string(index=False),
         "",
     ]
-    notes = [*study.notes, *untested_note(study, plan.seeds)]
+    notes = [*study.notes, *untested_note(study, plan.seeds), *_mining_notes(plan)]
     if study.kind != "classifier":
         drawn = {(arm.name, seed): _drawn(plan, arm, seed) for seed in plan.seeds for arm in plan.arms}
         runs = {arm.name: [drawn[arm.name, seed] for seed in plan.seeds] for arm in plan.arms}

@@ -128,8 +128,9 @@ class Run:
         )
         patches = trained.patches
         if plan.study.kind == "classifier":  # which lists every window
-            drawn = training.assign(drawn=training.index.isin(patches.index))
-            patches = pd.concat([drawn, plan.held_out(self.arm, self.seed).assign(drawn=False)])
+            marks = {"drawn": patches.index} | ({"mined": patches.index[patches["mined"]]} if lesson.mining else {})
+            marked = training.assign(**{name: training.index.isin(rows) for name, rows in marks.items()})
+            patches = pd.concat([marked, plan.held_out(self.arm, self.seed).assign(**dict.fromkeys(marks, False))])
         if "network" in history:
             history = history.assign(kept=history["network"] == lesson.number)
         write_table(

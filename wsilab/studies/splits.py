@@ -178,6 +178,10 @@ class Splitter:
             dealt = self._folds_in(table_column(self.slides, folds), patients)
         elif 2 <= folds <= len(patients):
             dealt = self._deal(patients, folds, round_number)
+        elif self.seen and len(patients) < 2:
+            raise WsilabError(
+                "The model of `start_from` has seen too many of the patients for folds. Use `-p folds 0`."
+            )
         else:
             raise WsilabError(
                 f"`folds` is {folds}. Give 2 to {len(patients)}, a column of the table, or 0 for one test set."

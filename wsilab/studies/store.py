@@ -172,7 +172,7 @@ class Study(Work):
     folds: dict[int, Split] = Field(default_factory=dict)  # by seed, in whole rounds
     files: dict[str, str] = Field(default_factory=dict)  # fingerprint -> a file of weights or a model; relative paths
     encoders: dict[str, EncoderReference] = Field(default_factory=dict)  # by their names in the settings
-    networks: dict[str, str] = Field(default_factory=dict)  # a user's own `network` -> a hash of its layers
+    networks: dict[str, str] = Field(default_factory=dict)  # users' own, with size and classes -> hashes of layers
     seen: tuple[str, ...] = ()  # the slides that a model of `start_from` has seen, which only ever train
     by: tuple[str, ...] = ()  # the columns by which reports break the results down
     patches: dict[str, dict[str, int]]  # split, or "all" under folds -> category -> the reference arm's patches

@@ -8,6 +8,7 @@ __all__ = ['Classify']
 # %% ../../nbs/tasks/classify.ipynb #c02
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def _folder_for(card: Card, source: Source) -> Source:
     if source.size != card.size:
         raise WsilabError(f"The patches in {path} are {source.size} px, and the model's are {card.size} px.")
     theirs, own = source.scale.mpp, card.scale.mpp
-    if theirs and own and abs(theirs / own - 1) > 0.1:
+    if card.is_at_other_scale(theirs):
         raise WsilabError(f"The patches in {path} have {theirs:.3g} µm/px, and the model's {own:.3g}.")
     if theirs and not own:
         raise WsilabError(
@@ -253,14 +254,16 @@ class Classify(Task[ClassifySettings]):
                 features[chosen], targets[chosen], *validation, len(classes), weights, held_out_weights=held_out
             )
 
-        def answers(numbers: Numbers) -> list[tuple[Any, Any]]:
+        def answers(head: Head, numbers: Numbers) -> list[tuple[Any, Any]]:
             return [(head.logits(features[numbers]), targets[numbers])]
 
         head, history = fitted()
-        for number in range(lesson.mining):
-            assert miner
-            miner.mine(number, answers)
-            head, history = fitted()
+        if miner:
+            swapped = 0
+            for number in range(miner.rounds):
+                swapped += miner.mine(number, partial(answers, head))
+                head, history = fitted()
+            history["swapped"] = [swapped] + [0] * (len(history) - 1)
         history = history.assign(network=lesson.number, whole_validation_loss=history["validation_loss"].min())
         return lesson.outcome(head.on(network), history, miner, np.flatnonzero(targets == UNKNOWN).tolist())
 

@@ -37,7 +37,7 @@ def is_own_network(name: str) -> bool:
 
 
 Name = Annotated[str, BeforeValidator(named)]
-_PRETRAINED = {"network": "resnet18", "weights": "imagenet"}
+_PRETRAINED = {"network": "resnet18", "weights": "imagenet", "learning_rate": 1e-3}
 _AS_PUBLISHED = {
     "learning_rate": 1e-4,
     "schedule": False,
@@ -54,6 +54,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]]
     NETWORKS: ClassVar[tuple[str, ...]]  # our own
+    RATES: ClassVar[Mapping[str, float]]  # the usual learning rates, where they are not the field's default
     STEPS_PER_WINDOW: ClassVar[int]  # the default stride is the size divided by this
 
     task: str
@@ -100,6 +101,11 @@ class Settings(BaseModel):
         return self
 
     @classmethod
+    def _usual_rate(cls, start: Mapping[str, Any]) -> float:
+        kind = "start_from" if start["start_from"] else start["network"]
+        return cls.RATES.get(kind, cls.model_fields["learning_rate"].default)
+
+    @classmethod
     def implied(cls, given: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that must differ from the `usual` ones, for the `given` choice of network to hold."""
         chosen = {name: named(given[name]) for name in (*STARTS, "weights") if named(given.get(name, ""))}
@@ -108,12 +114,16 @@ class Settings(BaseModel):
                 chosen["network"] = "resnet18"
             elif "width" in given and usual["network"] == "resnet18":
                 chosen["network"] = "compact"
+            elif any(usual.get(name) and name in given for name in STARTS):  # it is given as "none"
+                chosen["network"] = cls.PRESETS[usual["preset"]].get("network", cls.NETWORKS[0])
             else:
                 return {}
         needed: dict[str, Any] = dict.fromkeys(STARTS, "") | chosen
         needed["weights"] = (usual["weights"] or "imagenet") if needed["network"] == "resnet18" else ""
         if "encoder" in chosen or usual.get("encoder"):
             needed["frozen"] = "encoder" in chosen or needed["network"] == "resnet18"
+        if usual["learning_rate"] == cls._usual_rate(usual) and not needed.get("frozen"):
+            needed["learning_rate"] = cls._usual_rate(needed)
         return {
             name: value
             for name, value in needed.items()
@@ -126,7 +136,7 @@ class Settings(BaseModel):
         preset = str(given.get("preset", "standard")).lower()
         if preset not in cls.PRESETS:
             raise WsilabError(unknown_name("preset", preset, cls.PRESETS))
-        values = {**(defaults or {}), **cls.PRESETS[preset]}
+        values = {**(defaults or {}), **cls.PRESETS[preset], "preset": preset}
         usual = {name: field.default for name, field in cls.model_fields.items()} | values
         values |= {**cls.implied(given, usual), **given, "preset": preset}
         settings = validated(cls, values, "The request", "setting")
@@ -156,6 +166,7 @@ class SegmentSettings(Settings):
     depth: Annotated[int, Field(ge=1, le=3)] = 2  # the stages of a resnet18
 
     NETWORKS = ("resnet18", "compact", "paper")
+    RATES = {"resnet18": 1e-3, "start_from": 3e-4}
     STEPS_PER_WINDOW = 2
     PRESETS = {
         "standard": {**_PRETRAINED},
@@ -210,6 +221,7 @@ class ClassifySettings(Settings):
         return self
 
     NETWORKS = ("resnet18",)
+    RATES = {"start_from": 1e-4}
     STEPS_PER_WINDOW = 1
     PRESETS = {
         "standard": {"enlarge_to": 96},
