@@ -53,10 +53,10 @@ def resnet_stages(
     return pixels, outputs
 
 
-def resnet18(n_classes: int, seed: int, precision: str = "float32", side: int | None = None) -> Network:
-    """Return an untrained network from RGB patches (0 to 255, any size) to class probabilities."""
+def resnet18(n_classes: int, seed: int, precision: str = "float32", side: int | None = None, depth: int = 4) -> Network:
+    """Return an untrained network from RGB patches (0 to 255, any size) to class probabilities, of `depth` stages."""
     layers, seeds = keras.layers, np.random.default_rng(seed)
-    pixels, stages = resnet_stages(4, seeds, precision, side)
+    pixels, stages = resnet_stages(depth, seeds, precision, side)
     head = keras.initializers.RandomNormal(0, 0.01, int(seeds.integers(2**30)))
     logits = layers.Dense(n_classes, kernel_initializer=head, name="fc")(layers.GlobalAveragePooling2D()(stages[-1]))
     return keras.Model(pixels, layers.Activation("softmax")(logits), name="resnet18")

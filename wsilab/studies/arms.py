@@ -38,7 +38,18 @@ SHARED = (
     "positive",
     "background",
 )
-_NOT_WHEN_FROZEN = ("epochs", "batch_size", "learning_rate", "schedule", "turns", "stain", "zoom", "blur", "precision")
+_NOT_WHEN_FROZEN = (
+    "depth",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "schedule",
+    "turns",
+    "stain",
+    "zoom",
+    "blur",
+    "precision",
+)
 _USED_BY = {"width": ("compact", "paper"), "depth": ("resnet18",), "enlarge_to": ("resnet18",)}
 UNUSED: dict[Kind, tuple[str, ...]] = {
     "study": ("max_per_class", "seed"),

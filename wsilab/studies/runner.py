@@ -19,7 +19,7 @@ from ..cohorts.cohort import Cohort, on_disk
 from ..core.errors import WsilabError
 from ..core.files import BusyError, claimed_by_another, locked, require_utf8, write_text
 from ..execution.jobs import Job, Link, local_places, run_jobs
-from ..execution.kernels import NotebookError, run_notebook
+from ..execution.kernels import NotebookError, WarmKernels, run_notebook
 from ..execution.status import Status
 from .arms import Arm, Request, read_request
 from .notebooks import lab_notebook
@@ -34,7 +34,9 @@ def _is_done(notebook: str, folder: Path) -> bool:
     return read_result(folder) is not None and not (folder / f"{notebook}.running.ipynb").exists()
 
 
-def _execute(notebook: str, identity: str, folder: Path, parameters: Mapping[str, Any], link: Link) -> None:
+def _execute(
+    notebook: str, identity: str, folder: Path, parameters: Mapping[str, Any], warm: WarmKernels | None, link: Link
+) -> None:
     """A job: run a lab notebook on `folder`, unless that is done or in other hands."""
     running = folder / f"{notebook}.running.ipynb"
     with locked(folder / ".runner.lock", patience=0):
@@ -45,7 +47,7 @@ def _execute(notebook: str, identity: str, folder: Path, parameters: Mapping[str
         if _is_done(notebook, folder):
             return
         try:
-            run_notebook(lab_notebook(notebook), running, parameters, link)
+            run_notebook(lab_notebook(notebook), running, parameters, link, warm)
             if not read_result(folder):
                 raise NotebookError("The notebook stopped before it had written its results.")
         except (NotebookError, OSError) as error:
@@ -70,7 +72,7 @@ def _parameters(plan: Plan, arm: Arm, seed: int) -> dict[str, Any]:
     return parameters
 
 
-def _jobs(plan: Plan) -> dict[str, Job]:
+def _jobs(plan: Plan, warm: WarmKernels | None) -> dict[str, Job]:
     """Return the runs that are lacking, seed by seed. Each gets its folder, by which a report knows what is missing."""
     study, jobs = plan.study, dict[str, Job]()
     notebook = "study" if study.kind == "study" else "classify"
@@ -80,7 +82,10 @@ def _jobs(plan: Plan) -> dict[str, Job]:
             print(f"{name}: already done" if study.kind == "study" else "This classifier is already trained.")
         else:
             folder.mkdir(parents=True, exist_ok=True)
-            jobs[name] = partial(_execute, notebook, study.identity, folder, _parameters(plan, arm, seed))
+            kernels = (
+                warm if study.settings_of(arm).batch_size > 1 else None
+            )  # a batch of one sets TensorFlow up otherwise
+            jobs[name] = partial(_execute, notebook, study.identity, folder, _parameters(plan, arm, seed), kernels)
     return jobs
 
 
@@ -119,7 +124,7 @@ def make_runs(
                 bfloat16 = cluster.await_workers()
             plan = join_study(windows, request, out, bfloat16)
         print(preview(plan), *(f"Note: {note}" for note in notes), sep="\n", end="\n\n", flush=True)
-        missing = {} if dry_run else _jobs(plan)
+        missing = {} if dry_run else _jobs(plan, None if scheduler else stack.enter_context(WarmKernels()))
         places = (
             cluster.places
             if scheduler and missing

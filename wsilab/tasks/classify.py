@@ -201,7 +201,8 @@ class Classify(Task[ClassifySettings]):
         """Return a ResNet18 with the `weights` in all but its last layer."""
         from wsilab.networks.resnet import fill, resnet18
 
-        network = resnet18(len(lesson.classes), lesson.seed, self.settings.policy, self._input_side(lesson.source))
+        settings, side = self.settings, self._input_side(lesson.source)
+        network = resnet18(len(lesson.classes), lesson.seed, settings.policy, side, settings.depth)
         fill(network, read_weights(lesson.start.weights))
         return network
 

@@ -68,6 +68,7 @@ class Settings(BaseModel):
     folds: Annotated[int | str, Field(union_mode="left_to_right")] = 0  # how many, or a column; 0 is one test set
     network: Name
     weights: Name = ""  # of a resnet18
+    depth: Annotated[int, Field(ge=1, le=4)] = 4  # how many of its stages
     start_from: Name = ""
     epochs: Epochs = 20
     batch_size: Annotated[int, Field(ge=1, le=4096)] = 32
@@ -163,7 +164,7 @@ class SegmentSettings(Settings):
     validation: Literal["patients", "patches"] = "patients"
     network: Name = "compact"
     width: Annotated[int, Field(ge=1, le=256)] = 24
-    depth: Annotated[int, Field(ge=1, le=3)] = 2  # the stages of a resnet18
+    depth: Annotated[int, Field(ge=1, le=3)] = 2
 
     NETWORKS = ("resnet18", "compact", "paper")
     RATES = {"resnet18": 1e-3, "start_from": 3e-4}
@@ -192,7 +193,7 @@ class ClassifySettings(Settings):
     task: Literal["classify"] = "classify"
     size: Annotated[int, Field(ge=16, le=4096)] = 256
     epochs: Epochs = 8
-    learning_rate: Rate = 5e-4
+    learning_rate: Rate = 3e-4
     metric: Literal["accuracy", "precision", "recall", "f1", "roc_auc", "pr_auc"] = "pr_auc"
     mpp: Microns | None = None  # of a folder of patches; None where that is not known
     positive: str = ""  # a folder's class to detect, where the names do not tell; and likewise the next
@@ -224,7 +225,7 @@ class ClassifySettings(Settings):
     RATES = {"start_from": 1e-4}
     STEPS_PER_WINDOW = 1
     PRESETS = {
-        "standard": {"enlarge_to": 96},
-        "quick": {"enlarge_to": 96, "epochs": 3, "max_total": 6000, "max_per_class": 3000, "networks": 1},
+        "standard": {"depth": 3, "enlarge_to": 160, "epochs": 6, "networks": 1},
+        "quick": {"depth": 3, "enlarge_to": 96, "epochs": 4, "max_total": 6000, "max_per_class": 3000, "networks": 1},
         "paper": {**_AS_PUBLISHED, "shortcut": True, "method": "greedy"},
     }
