@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from wsilab import WsilabError, load_model, load_study
 from wsilab.studies.notebooks import plan_notebook
+from wsilab.studies.starts import Pins
 
 CLASSIFY = {"preset": "quick", "task": "classify", "size": 32, "weights": "random", "frozen": True, "batch_size": 4}
 
@@ -102,7 +103,7 @@ def test_a_classifiers_study_draws_its_distributions_and_weighs_nothing(cohort, 
     assert drawn == [{"other": 10, "cancer": 10, "normal": 10}, {"other": 18, "cancer": 6, "normal": 6}]
     assert (plan.study.settings.class_weights, plan.study.settings.networks) == ("none", 1)
     own = planned(cohort, tmp_path, "classifier", size=32).study.settings
-    assert (own.class_weights, own.networks) == ("inverse", 3)
+    assert (own.class_weights, own.networks) == ("inverse", 1)
 
 
 def test_a_file_of_weights_is_known_by_its_content(cohort, tmp_path):
@@ -110,11 +111,11 @@ def test_a_file_of_weights_is_known_by_its_content(cohort, tmp_path):
     joined(cohort, tmp_path / "out", **{**CLASSIFY, "weights": first})
     moved = first.rename(tmp_path / "moved.safetensors")
     study = joined(cohort, tmp_path / "out", weights=moved).study
-    assert moved.samefile(study.weights_file(tmp_path / "out", study.settings.weights))
+    assert moved.samefile(Pins.of(study, tmp_path / "out").located(study.settings)["weights"])
     assert str(tmp_path) not in (tmp_path / "out/study.json").read_text()
     save_file({"a": np.ones(1)}, moved)
     with pytest.raises(WsilabError, match="has moved or changed"):
-        study.weights_file(tmp_path / "out", study.settings.weights)
+        Pins.of(study, tmp_path / "out").located(study.settings)["weights"]
     with pytest.raises(WsilabError, match="`weights` is"):
         joined(cohort, tmp_path / "out", weights=moved)
 

@@ -27,6 +27,7 @@ TINY = {
     "batch_size": 8,
     "max_per_class": 24,
     "networks": 2,
+    "enlarge_to": 0,
 }
 
 
@@ -143,7 +144,7 @@ def test_folders_named_as_splits_are_kept_and_copies_are_left_out(tmp_path):
         (["train/a/1.png", "valid/a/1.png"], {}, "needs 2 to 250 classes"),
         (["train/a/1.png", "train/b/1.png", "valid/a/1.png"], {"size": 64}, "already cut, at 32 px"),
         (["train/a/1.png", "train/b/1.png", "valid/a/1.png"], {"weights": "none.safetensors"}, "`weights` must be"),
-        (["train/a/1.png"], {"network": 2}, "Did you mean 'networks'?"),
+        (["train/a/1.png"], {"netwoks": 2}, "Did you mean 'networks'?"),
     ],
 )
 def test_what_classify_refuses(tmp_path, names, settings, message):

@@ -1,6 +1,7 @@
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -31,7 +32,7 @@ def test_every_key_and_column_of_a_cohort_is_documented():
 
 @pytest.mark.parametrize(("page", "kind"), [("studies.md", "study"), ("classifier.md", "classifier")])
 def test_the_table_of_settings_shows_the_presets(page, kind):
-    rows, cohort = rows_of(page), Cohort.load(demo_cohort())
+    rows, cohort = rows_of(page), replace(Cohort.load(demo_cohort()), generated=False)
     in_words = {"distribution", "folds", "stride", "downsample", "total", "mpp", "positive", "background", "precision"}
     for column, preset in enumerate(["standard", "quick", "paper"], 1):
         settings = new_settings(cohort, kind, {"preset": preset}).model_dump(exclude={"preset", *UNUSED[kind]})
@@ -39,7 +40,7 @@ def test_the_table_of_settings_shows_the_presets(page, kind):
         for name, value in settings.items():
             shown = rows[name][column].replace(",", "")
             if not (name in in_words or name == "size") or re.fullmatch(r"[\d.]+|float32", shown):
-                assert shown == str(value).lower() or float(shown) == value, (preset, name)
+                assert shown == (str(value).lower() or "none") or float(shown) == value, (preset, name)
 
 
 def blocks(page, language):

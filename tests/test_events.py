@@ -1,13 +1,16 @@
 """Progress and warnings reach a job as data, and people as text."""
 
+from contextlib import suppress
+
 import nbformat
+import psutil
 import pytest
 from nbformat import v4
 
 from wsilab.core import progress
 from wsilab.core.progress import Event
 from wsilab.execution.jobs import Link, run_python
-from wsilab.execution.kernels import run_notebook
+from wsilab.execution.kernels import NotebookError, WarmKernels, run_notebook
 from wsilab.execution.status import Status
 
 CODE = """
@@ -70,3 +73,21 @@ def test_fractions_cover_long_epochs_and_several_networks(monkeypatch, tmp_path)
     assert [one.done for one in heard] == pytest.approx([5 / 8, 6 / 8, 6 / 8, 7 / 8, 1, 1, 1])
     assert heard[-1] == Event("Epoch 2 of 2: done before", "training", 1, timed=False)
     assert {(one.stage, one.timed) for one in heard[:-1]} == {("training", True)}
+
+
+def test_a_kernel_is_kept_for_the_next_notebook_with_nothing_of_the_last_unless_that_failed(tmp_path):
+    code = "import os, warnings; print(os.getpid(), 'left' in globals()); left = 1; warnings.warn('Mind.'); 1 / divisor"
+    cells = [nbformat.v4.new_code_cell("", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell(code)]
+    kernelspec = {"name": "python3", "language": "python", "display_name": "Python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), tmp_path / "in.ipynb")
+    heard = []
+    with WarmKernels() as warm:
+        for divisor in (1, 0, 1):
+            with suppress(NotebookError):
+                run_notebook(
+                    tmp_path / "in.ipynb", tmp_path / "out.ipynb", {"divisor": divisor}, Link(heard.append), warm
+                )
+    processes, left = zip(*(event.text.split() for event in heard if not event.warning), strict=True)
+    assert processes[0] == processes[1] != processes[2]
+    assert (set(left), sum(event.warning for event in heard)) == ({"False"}, 3)
+    assert not any(psutil.pid_exists(int(process)) for process in processes)

@@ -32,12 +32,20 @@ def by_colour(scale=LEVEL_0):
     return Model(network, Card(classes=PAPER_CLASSES, scale=scale, size=32, reach=0, multiple=1))
 
 
-@pytest.mark.parametrize("preset", ["standard", "quick", pytest.param("paper", marks=pytest.mark.slow)])
-def test_large_tiles_equal_single_patches(tmp_path, preset):
-    settings = SegmentSettings.resolve({"preset": preset, "precision": "float32"})
+@pytest.mark.parametrize(
+    ("preset", "name"),
+    [
+        ("standard", "resnet18"),
+        ("quick", "resnet18"),
+        ("quick", "compact"),
+        pytest.param("paper", "paper", marks=pytest.mark.slow),
+    ],
+)
+def test_large_tiles_equal_single_patches(tmp_path, preset, name):
+    settings = SegmentSettings.resolve({"preset": preset, "network": name, "precision": "float32"})
     unet, network, region = Segment(settings).unet, Segment(settings).unet.build(3, seed=1), settings.size // 2
     network.layers[-2 if preset == "paper" else -3].kernel.assign(
-        network.get_weights()[-2] / (200 if preset == "paper" else 1)
+        network.get_weights()[-2] / {"paper": 200, "resnet18": 20, "compact": 1}[name]
     )
     model = Model(
         network,
@@ -79,10 +87,11 @@ def test_the_papers_network_takes_steps(tmp_path):
     assert history["loss"].iloc[-1] < history["loss"].iloc[0]
 
 
-def test_initial_weights_follow_the_seed_alone():
-    settings = SegmentSettings.resolve({"preset": "quick"})
+@pytest.mark.parametrize("network", ["resnet18", "compact"])
+def test_initial_weights_follow_the_seed_alone(network):
+    settings = SegmentSettings.resolve({"preset": "quick", "network": network})
     one, again, two = (
-        np.concatenate([w.ravel() for w in Segment(settings).network(3, seed).get_weights()]) for seed in (1, 1, 2)
+        np.concatenate([w.ravel() for w in Segment(settings).unet.build(3, seed).get_weights()]) for seed in (1, 1, 2)
     )
     assert np.array_equal(one, again)
     assert not np.array_equal(one, two)

@@ -20,14 +20,12 @@ def test_lymph_nodes(data, tmp_path):
     grid = {"size": 64, "stride": 32, "downsample": 1, "total": 3600}
     runs = runs_of(data / "nodes", tmp_path, "--seeds", 3, *options(grid))
     assert len(runs) == 6
-    assert runs["pr_auc"].min() >= 0.72
-    assert runs.groupby("distribution")["pr_auc"].mean().max() >= 0.85
+    assert runs["pr_auc"].min() >= 0.85
+    assert runs.groupby("distribution")["pr_auc"].mean().max() >= 0.90
 
 
 def test_lung(data, tmp_path):
-    runs = runs_of(
-        data / "lung", tmp_path, "--seeds", 1, "--distribution", "natural", *options({"total": 5000, "epochs": 16})
-    )
+    runs = runs_of(data / "lung", tmp_path, "--seeds", 1, "--distribution", "natural")
     assert runs["dice"].min() >= 0.80
 
 

@@ -257,6 +257,18 @@ def test_a_killed_classifier_ends_as_an_unbroken_one(unbroken, tmp_path):
     assert not any((tmp_path / "out").glob("state*"))
 
 
+@pytest.mark.slow
+def test_a_killed_study_of_a_pretrained_network_that_mines_ends_as_an_unbroken_one(unbroken, tmp_path):
+    settings = {"network": "resnet18", "mining": 3, "epochs": 6, "blur": 1, "zoom": 0.1, "learning_rate": 0.001}
+    finished(study(unbroken / "cohort", tmp_path / "whole", **settings))
+    with started(study(unbroken / "cohort", tmp_path / "out", **settings)) as process:
+        read_until(process, "natural, seed 1: Epoch 2 of")  # which in the whole study follows another in its kernel
+        kill_all(process.mark)
+    assert "done before" in finished(study(unbroken / "cohort", tmp_path / "out", **settings))
+    assert_alike(tmp_path / "out", tmp_path / "whole")
+    assert pd.read_parquet(tmp_path / "out/runs/natural-seed-1/patches.parquet")["mined"].any()
+
+
 def test_a_full_disk_fails_the_run_with_that_cause(unbroken, tmp_path, monkeypatch):
     notebook = nbformat.read(lab_notebook("study"), 4)
     full = "import os\n\n\ndef full(_):\n    raise OSError(28, os.strerror(28))\n\n\nos.fsync = full"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,6 @@ from test_models import by_colour
 import wsilab
 from wsilab import Cohort, Model, WsilabError, load_model
 from wsilab.cohorts.cohort import Scale
-from wsilab.cohorts.demo import demo_cohort
 from wsilab.cohorts.identity import Fingerprints
 from wsilab.inference.card import Card
 from wsilab.patches.batches import slides_handed_out
@@ -126,7 +126,7 @@ def test_offline_the_refusal_gives_both_ways_out_and_the_demo_needs_no_download(
     with pytest.raises(WsilabError, match=r"-p weights FILE.*-p network compact"):
         joined(cohort, tmp_path / "out", **SMALL)
     assert joined(cohort, tmp_path / "out", **SMALL, network="compact").study.settings.network == "compact"
-    assert joined(demo_cohort(), tmp_path / "demo", preset="quick").study.settings.network == "compact"
+    assert joined(replace(cohort, generated=True), tmp_path / "demo", **SMALL).study.settings.network == "compact"
 
 
 def test_patients_that_a_model_has_seen_only_ever_train(cohort, tmp_path):

@@ -7,6 +7,7 @@ __all__ = ['keras', 'Network', 'gpu_in_use', 'uses_onednn']
 
 # %% ../../nbs/networks/backend.ipynb #c02
 import gc
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +64,8 @@ def _load() -> Any:
     with _held_back(), _without_collecting():
         module = import_module("keras")
         module.ops.zeros(1)  # devices announce themselves on first use
+    if is_own_process():  # which may train one network after another, and TensorFlow takes that for a mistake
+        logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
     return module
 
 

@@ -221,6 +221,14 @@ class ClassifySettings(Settings):
             raise ValueError("Only a resnet18 or an `encoder` can be `frozen`, so leave that out")
         return self
 
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
+        """Resolve as any settings do. Patches that are only to give frozen features are enlarged less."""
+        settings = super().resolve(given, defaults)
+        if settings.frozen and "enlarge_to" not in given:
+            return settings.model_copy(update={"enlarge_to": min(settings.enlarge_to, 96)})
+        return settings
+
     NETWORKS = ("resnet18",)
     RATES = {"start_from": 1e-4}
     STEPS_PER_WINDOW = 1
