@@ -38,19 +38,6 @@ SHARED = (
     "positive",
     "background",
 )
-_NOT_WHEN_FROZEN = (
-    "depth",
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "schedule",
-    "turns",
-    "stain",
-    "zoom",
-    "blur",
-    "precision",
-)
-_USED_BY = {"width": ("compact", "paper"), "depth": ("resnet18",), "enlarge_to": ("resnet18",)}
 UNUSED: dict[Kind, tuple[str, ...]] = {
     "study": ("max_per_class", "seed"),
     "classifier": ("task", "distribution", "total", "max_total", "folds", "metric", "margin"),
@@ -175,13 +162,8 @@ def _refuse_idle(arms: Sequence[Arm], settings: Settings, given: Mapping[str, An
     """Refuse an arm's setting that its network does not use, and a `given` start that every arm replaces."""
     for arm in arms:
         own = settings.changed(arm.changes)
-        is_frozen = getattr(own, "frozen", False)
-        unused = [
-            *(_NOT_WHEN_FROZEN if is_frozen else ()),
-            *(key for key, users in _USED_BY.items() if own.network not in users),
-        ]
-        if idle := [f"`{key}`" for key in arm.changes if key in unused]:
-            trains = "is `frozen`" if is_frozen else f"trains {own.network or 'a saved model'}"
+        if idle := [f"`{key}`" for key in arm.changes if key in own.idle]:
+            trains = "is `frozen`" if getattr(own, "frozen", False) else f"trains {own.network or 'a saved model'}"
             raise WsilabError(f"The arm '{arm.name}' {trains}, so {listed(idle)} would make no difference to it.")
     for key in (*STARTS, "weights"):
         if arms and named(given.get(key, "")) and all(arm.changes.get(key) == "" for arm in arms):

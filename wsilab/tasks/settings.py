@@ -8,6 +8,7 @@ __all__ = ['Count', 'Epochs', 'Rate', 'STARTS', 'Name', 'named', 'is_own_network
 
 # %% ../../nbs/tasks/settings.ipynb #c02
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -37,6 +38,18 @@ def is_own_network(name: str) -> bool:
 
 
 Name = Annotated[str, BeforeValidator(named)]
+_NOT_WHEN_FROZEN = (
+    "depth",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "schedule",
+    "turns",
+    "stain",
+    "zoom",
+    "blur",
+    "precision",
+)
 _PRETRAINED = {"network": "resnet18", "weights": "imagenet", "learning_rate": 1e-3}
 _AS_PUBLISHED = {
     "learning_rate": 1e-4,
@@ -94,7 +107,8 @@ class Settings(BaseModel):
         if len(starts) != 1:
             clash = f"{listed(starts)} contradict each other, since each says which network to train. Give only one"
             raise ValueError(clash if starts else f"Name a `network`, such as {self.NETWORKS[0]}")
-        if self.weights and self.network != "resnet18":
+        is_random_anyway = self.weights == "random" and self.network in self.NETWORKS
+        if self.weights and self.network != "resnet18" and not is_random_anyway:
             chosen = f"the network {self.network}" if self.network else starts[0]
             raise ValueError(f"`weights` are for the network resnet18, and contradict {chosen}. Leave one out")
         if self.network == "resnet18" and not self.weights:
@@ -150,6 +164,11 @@ class Settings(BaseModel):
         return validated(type(self), {**self.model_dump(), **changes}, subject, "setting")
 
     @property
+    @abstractmethod
+    def idle(self) -> tuple[str, ...]:
+        """The settings that make no difference to this network."""
+
+    @property
     def policy(self) -> str:
         """Keras's name for the precision."""
         return "mixed_bfloat16" if self.precision == "bfloat16" else "float32"
@@ -165,6 +184,13 @@ class SegmentSettings(Settings):
     network: Name = "compact"
     width: Annotated[int, Field(ge=1, le=256)] = 24
     depth: Annotated[int, Field(ge=1, le=3)] = 2
+
+    @property
+    def idle(self) -> tuple[str, ...]:
+        """The settings that make no difference to this network."""
+        return {"resnet18": ("width",), "compact": ("depth",), "paper": ("depth",)}.get(
+            self.network, ("width", "depth")
+        )
 
     NETWORKS = ("resnet18", "compact", "paper")
     RATES = {"resnet18": 1e-3, "start_from": 3e-4}
@@ -223,11 +249,21 @@ class ClassifySettings(Settings):
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
-        """Resolve as any settings do. Patches that are only to give frozen features are enlarged less."""
+        """Resolve as any settings do. Beyond 96 px, a preset at most doubles a patch, and never for frozen features."""
         settings = super().resolve(given, defaults)
-        if settings.frozen and "enlarge_to" not in given:
-            return settings.model_copy(update={"enlarge_to": min(settings.enlarge_to, 96)})
-        return settings
+        most = 96 if settings.frozen else max(96, 2 * settings.size)
+        return (
+            settings
+            if "enlarge_to" in given
+            else settings.model_copy(update={"enlarge_to": min(settings.enlarge_to, most)})
+        )
+
+    @property
+    def idle(self) -> tuple[str, ...]:
+        """The settings that make no difference to this network."""
+        if self.frozen:
+            return *_NOT_WHEN_FROZEN, *(("enlarge_to",) if self.encoder else ())
+        return () if self.network == "resnet18" else ("depth", "enlarge_to")
 
     NETWORKS = ("resnet18",)
     RATES = {"start_from": 1e-4}

@@ -151,7 +151,9 @@ def show_arms(page: Page, analysis: Analysis) -> None:
     """Show the settings in which the arms differ."""
     if names := _differing(analysis):
         each = {arm: _named(analysis.results.facts, own) for arm, own in analysis.settings.items()}
-        table = pd.DataFrame([{"arm": arm, **{name: str(own[name]) for name in names}} for arm, own in each.items()])
+        table = pd.DataFrame(
+            [{"arm": arm, **{name: str(own[name]) or "none" for name in names}} for arm, own in each.items()]
+        )
         page.table("arm-settings", table, "What each arm is. All other settings are the same.")
 
 
@@ -159,7 +161,9 @@ def show_settings(page: Page, results: Results[Study]) -> None:
     """Show the settings of a classifier, or those that all of a study's arms share."""
     study, differing = results.facts, _differing(Analysis(results))
     first = study.settings_of(next(iter(results.finished.values())).arm) if results.finished else study.settings
-    page.settings(_named(study, {name: value for name, value in study.used(first).items() if name not in differing}))
+    each = [study.settings_of(run.arm) for run in results.finished.values()] or [first]
+    hidden = {*differing, *(name for name in first.idle if all(name in own.idle for own in each))}
+    page.settings(_named(study, {name: value for name, value in study.used(first).items() if name not in hidden}))
 
 
 def show_patches(page: Page, results: Results[Study]) -> None:
