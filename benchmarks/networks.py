@@ -36,7 +36,6 @@ from wsilab.studies.planning import plan_study
 from wsilab.studies.predictions import Options, predict_once
 from wsilab.tasks.segment import Segment
 from wsilab.tasks.settings import SegmentSettings
-from wsilab.tasks.task import Start
 from wsilab.views.classes import save_overview
 
 CANCER = PAPER_CLASSES.index("cancer")
@@ -211,7 +210,7 @@ def _dice_by_time(plan, settings, goal=math.inf):
     examples, validation, scored = (
         lesson.source.examples(rows, lesson.classes) for rows in (lesson.patches, lesson.validation, whole)
     )
-    network = task.network(replace(lesson, start=Start(weights=settings.weights)))
+    network = task.network(lesson)
 
     clock = [0.0, time.perf_counter()]  # seconds trained before, and when training last carried on
 
@@ -251,7 +250,8 @@ def learning():
     if not (nodes := real_data("nodes")):
         return print("  Left out: WSILAB_TEST_DATA holds no nodes/.")
     shared = {"size": 64, "downsample": 1, "total": 3600, "mixed": "cancer", "validation": "patients"}
-    paper, standard = (SegmentSettings.resolve({"preset": name, **shared}) for name in ("paper", "standard"))
+    paper = SegmentSettings.resolve({"preset": "paper", **shared})
+    standard = SegmentSettings.resolve({"network": "compact", **shared})
     plan = plan_study(nodes, read_request({**shared, "distribution": "balanced"}), FOLDER / "no study")
     goal = max(dice for _, dice in _dice_by_time(plan, paper))
     seconds, dice = _dice_by_time(plan, standard, goal)[-1]

@@ -138,7 +138,7 @@ def test_two_classes_under_any_names_are_studied_with_the_default_distributions(
 
 def test_a_folders_positive_class_is_a_setting(cohort, tmp_path):
     assert wsilab("extract", cohort, "--out", tmp_path / "patches", "--size", 32).status == 0
-    joined(tmp_path / "patches", tmp_path / "out", preset="quick", positive="Normal", batch_size=4)
+    joined(tmp_path / "patches", tmp_path / "out", preset="quick", positive="Normal", batch_size=4, weights="random")
     assert planned(tmp_path / "patches", tmp_path / "out").study.classes.positive == "normal"
     with pytest.raises(WsilabError, match="they are for a folder of patches"):
         planned(cohort, tmp_path / "other", **CLASSIFY, positive="normal")

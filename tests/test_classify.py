@@ -170,7 +170,7 @@ def test_a_model_knows_every_training_patch_not_only_those_it_drew(tmp_path):
     folder = patch_folder(
         tmp_path / "own", [f"s{slide}/{name}/{n}.png" for slide in range(5) for name in "ab" for n in range(3)]
     )
-    model = untrained_model(joined(folder, tmp_path / "out", "classifier"), resnet18(2, seed=1))
+    model = untrained_model(joined(folder, tmp_path / "out", "classifier", weights="random"), resnet18(2, seed=1))
     with pytest.raises(WsilabError, match="would flatter it"):
         evaluate(model, folder, tmp_path / "scored")
 
