@@ -34,7 +34,7 @@ def write_inputs(folder):
     by_colour(Scale(mpp=4, downsample=1)).save(folder / "model.keras")
 
 
-def run_here(source, executed, parameters, _link):
+def run_here(source, executed, parameters, _link, _warm):
     """Execute a lab notebook in this process, where its reads can be made to fail."""
     names = {}
     for cell in nbformat.read(source, 4).cells:

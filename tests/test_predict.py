@@ -261,7 +261,9 @@ def test_a_classifier_knows_its_slides_through_an_extraction(tmp_path):
     masks = {f"s{number}": blobs(240, 200, number) for number in range(3)}
     cohort = write_cohort(tmp_path / "cohort", masks, ["train", "validation", "test"], mpp=2)
     assert wsilab("extract", cohort, "--out", tmp_path / "patches", "--size", 32).status == 0
-    model = untrained_model(joined(tmp_path / "patches", tmp_path / "out", "classifier"), by_colour().network)
+    model = untrained_model(
+        joined(tmp_path / "patches", tmp_path / "out", "classifier", weights="random"), by_colour().network
+    )
 
     with tifffile.TiffFile(tmp_path / "cohort/s0.tif", mode="r+b") as tiff:
         tiff.pages[0].tags["Software"].overwrite("de-identified")

@@ -73,8 +73,9 @@ class _Kernel(AsyncKernelManager):
 _SHORT_RUN_SECONDS, _MOST_NOTEBOOKS = 60, 25
 _FORGET = """
 import sys, warnings
-with warnings.catch_warnings():
-    "keras" in sys.modules and sys.modules["keras"].backend.clear_session()
+with warnings.catch_warnings():  # after which a warning counts as new again
+    if "keras" in sys.modules:
+        sys.modules["keras"].backend.clear_session()
 get_ipython().reset(new_session=True)
 """
 
